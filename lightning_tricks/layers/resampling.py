@@ -34,7 +34,9 @@ def _filters(conv: nn.Conv2d, images: Tensor) -> Tensor:
 
 def _smeared(weight: Tensor, divisor: int) -> Tensor:
     """Return the sum of a filter's four one-pixel shifts, which is one pixel larger."""
-    return F.avg_pool2d(weight, 2, stride=1, padding=1, divisor_override=divisor)
+    # With the pool's own padding, CUDA's channels-last backward is wrong before torch 2.14.
+    padded = F.pad(weight, [1, 1, 1, 1])
+    return F.avg_pool2d(padded, 2, stride=1, divisor_override=divisor)
 
 
 def _transposed(weight: Tensor) -> Tensor:

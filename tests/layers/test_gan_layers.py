@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_tricks.layers import SelfAttention, SpectralConv2d, SpectralLinear
@@ -89,3 +90,25 @@ def test_attention_starts_as_the_identity_and_follows_its_formula():
     weights = torch.einsum("nchw,nck->nhwk", layer.query(features), key).softmax(-1)
     expected = features + 0.7 * layer.output(torch.einsum("nhwk,nck->nchw", weights, value))
     torch.testing.assert_close(layer(features), expected)
+
+
+class PoolPaddings(TorchDispatchMode):
+    """Collects the paddings that reach the backward kernel of average pooling."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten.avg_pool2d_backward.default:
+            self.seen.append(max(args[4]))
+        return op(*args, **(kwargs or {}))
+
+
+def test_fused_resampling_avoids_the_padded_pooling_kernel_that_is_wrong_on_cuda():
+    conv = nn.Conv2d(3, 3, 3, padding=1).to(memory_format=torch.channels_last)
+    images = torch.randn(2, 3, 8, 8)
+    with PoolPaddings() as paddings:
+        larger = upsample_then_convolve(nn.Upsample(scale_factor=2), conv, images)
+        convolve_then_pool(conv, nn.AvgPool2d(2), larger).sum().backward()
+    assert paddings.seen == [0, 0]
