@@ -14,13 +14,13 @@ from benchmarks.adanet import passes
 from benchmarks.timing import DEVICE, interleave
 from lightning_tricks.analysis import count_flops
 from lightning_tricks.cli.process import keep_freed_memory
-from lightning_tricks.deploy.hardware import fastest_precision
-from lightning_tricks.experiments.saved_run import SavedRun
+from lightning_tricks.core.hardware import fastest_precision
 from lightning_tricks.layers import ResidualBlock
 from lightning_tricks.layers.gating import recorded_decisions
 from lightning_tricks.reporting.plots import new_figure
 from lightning_tricks.reporting.publish import save_figure
 from lightning_tricks.reporting.tables import markdown_table
+from lightning_tricks.runs.saved_run import SavedRun
 
 PLAIN = "plain ResNet"
 COSTS = ("MFLOPs", "ms, batch 1", "ms, batch 64")

@@ -16,8 +16,8 @@ import torch
 from benchmarks.fitting import fit_in_turns
 from benchmarks.timing import DEVICE, Turns, compare_in_processes, count_flops
 from lightning_tricks.cli.process import keep_freed_memory
+from lightning_tricks.core.hardware import fastest_precision
 from lightning_tricks.deploy import freeze, load_biggan, save_onnx
-from lightning_tricks.deploy.hardware import fastest_precision
 from lightning_tricks.deploy.onnx_files import onnx_session
 from lightning_tricks.networks import BigGANDiscriminator, BigGANGenerator
 from lightning_tricks.tasks import GAN

@@ -10,7 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from benchmarks.timing import Turns
 from lightning_tricks.cli.process import keep_freed_memory
-from lightning_tricks.deploy.hardware import fastest_precision
+from lightning_tricks.core.hardware import fastest_precision
 
 
 @dataclass

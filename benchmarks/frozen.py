@@ -13,9 +13,9 @@ from lightning.pytorch import Trainer
 
 from lightning_tricks.analysis.extractors import load_extractor
 from lightning_tricks.deploy import freeze
-from lightning_tricks.experiments.export import Exportable
 from lightning_tricks.experiments.sample import SavedGenerator
 from lightning_tricks.reporting.tables import markdown_table
+from lightning_tricks.runs.export import Exportable
 from lightning_tricks.tasks import GAN
 from lightning_tricks.tasks.gan_evaluation import GeneratorScores
 

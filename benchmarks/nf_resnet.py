@@ -10,8 +10,8 @@ import torch.nn.functional as F
 
 from benchmarks.timing import DEVICE, Turns, compare_in_processes, count_flops
 from lightning_tricks.cli.process import keep_freed_memory
+from lightning_tricks.core.hardware import fastest_precision
 from lightning_tricks.deploy import freeze, save_onnx
-from lightning_tricks.deploy.hardware import fastest_precision
 from lightning_tricks.deploy.onnx_files import onnx_session
 from lightning_tricks.networks import NFResNet
 from lightning_tricks.tasks import Classifier

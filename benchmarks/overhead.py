@@ -11,7 +11,7 @@ from benchmarks.timing import DEVICE, interleave, report
 from lightning_tricks import cli
 from lightning_tricks.cli.process import prepare_process
 from lightning_tricks.cli.runner import ConfigRunner
-from lightning_tricks.deploy.hardware import autocast, fastest_dtype
+from lightning_tricks.core.hardware import autocast, fastest_dtype
 from lightning_tricks.optim import WarmupDecay
 
 # The digits are scaled up for the second, so it does the work that it would on photos.

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from lightning_tricks.deploy.hardware import fastest_dtype
+from lightning_tricks.core.hardware import fastest_dtype
 from lightning_tricks.reporting.tables import markdown_table
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

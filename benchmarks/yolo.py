@@ -13,9 +13,9 @@ from torchvision.ops import batched_nms, box_convert
 from benchmarks.fitting import fit_in_turns
 from benchmarks.timing import DEVICE, Turns, compare_in_processes, count_flops
 from lightning_tricks.cli.process import keep_freed_memory
+from lightning_tricks.core.hardware import autocast, fastest_dtype
 from lightning_tricks.data import DetectionData
 from lightning_tricks.deploy import freeze, load_darknet, save_darknet, save_onnx
-from lightning_tricks.deploy.hardware import autocast, fastest_dtype
 from lightning_tricks.deploy.onnx_files import Decoded, onnx_session
 from lightning_tricks.networks import YOLOv3
 from lightning_tricks.tasks import Detector

@@ -9,9 +9,10 @@ from lightning_tricks.analysis.paired import paired_difference
 from lightning_tricks.analysis.probing import linear_probe
 from lightning_tricks.analysis.sample_quality import quality_scores
 from lightning_tricks.analysis.sampling import Sampler, seeded_noise
-from lightning_tricks.analysis.signals import SignalPropagation, plot_signals, signal_propagation
+from lightning_tricks.analysis.signals import SignalPropagation, signal_propagation
 from lightning_tricks.analysis.spectra import top_singular_values
 from lightning_tricks.analysis.units import inspect_units
+from lightning_tricks.reporting.signal_plots import plot_signals
 
 __all__ = [
     "Robustness",

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
+from lightning_tricks.core.preserve import preserved_buffers_and_modes
 from lightning_tricks.layers.gating import recorded_decisions
-from lightning_tricks.layers.preserve import preserved_buffers_and_modes
 
 STRENGTHS = (0, 1, 2, 4, 8, 16)
 

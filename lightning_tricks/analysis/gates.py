@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_tricks.core.preserve import preserved_buffers_and_modes
 from lightning_tricks.layers.gating import Gate, GatedBlock, find_gates, threshold_for_rate
-from lightning_tricks.layers.preserve import preserved_buffers_and_modes
 
 
 def calibrate_gates(network: nn.Module, images: Tensor, rate: float | Sequence[float]) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from lightning_tricks.layers.preserve import preserved_buffers_and_modes
+from lightning_tricks.core.preserve import preserved_buffers_and_modes
 from lightning_tricks.optim.statistics import recomputed_statistics, tracks_statistics
 
 Shape = Literal["line", "bezier", "polychain"]

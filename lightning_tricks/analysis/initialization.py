@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_tricks.analysis.signals import branch_layers, find_blocks
+from lightning_tricks.core import shards
+from lightning_tricks.core.preserve import preserved_buffers_and_modes
 from lightning_tricks.layers import StandardizedConv2d
-from lightning_tricks.layers.preserve import preserved_buffers_and_modes
-from lightning_tricks.optim import shards
 
 Method = Literal["xavier", "kaiming", "lecun", "orthogonal", "zero_residual", "fixup", "lsuv"]
 WEIGHTED = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d

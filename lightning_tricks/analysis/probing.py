@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_tricks.layers.names import Patterns, match_names
-from lightning_tricks.layers.preserve import preserved_buffers_and_modes
+from lightning_tricks.core.names import Patterns, match_names
+from lightning_tricks.core.preserve import preserved_buffers_and_modes
 
 Batches = Iterable[Sequence[Tensor]]
 

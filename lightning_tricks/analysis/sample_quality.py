@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_tricks.layers.preserve import preserved_rng
+from lightning_tricks.core.preserve import preserved_rng
 
 NEIGHBOURS = 3
 KERNEL_SUBSET, KERNEL_SUBSETS, SCORE_SPLITS = 1000, 10, 10

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_tricks.layers.preserve import preserved_buffers_and_modes
+from lightning_tricks.core.preserve import preserved_buffers_and_modes
 from lightning_tricks.optim.statistics import recomputed_statistics, tracks_statistics
 
 BATCH, STANDING_BATCHES = 32, 16

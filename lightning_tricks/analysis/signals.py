@@ -2,33 +2,22 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from matplotlib.figure import Figure
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from lightning_tricks.core.names import Patterns, match_names, outermost
+from lightning_tricks.core.preserve import preserved_buffers_and_modes, preserved_rng
 from lightning_tricks.layers import NFBlock, ResidualBlock
-from lightning_tricks.layers.names import Patterns, match_names, outermost
-from lightning_tricks.layers.preserve import preserved_buffers_and_modes, preserved_rng
-from lightning_tricks.reporting.plots import Curve, plot_curves
 
 BLOCK_CLASS = re.compile(r"(Block|Bottleneck|Residual|MBConv|SeparableConv)(V2)?$")
 SHORTCUT_NAME = re.compile(r"downsample|shortcut|skip|^proj$")
-Statistic = Literal["mean_squared", "variance", "residual_variance", "mean", "pixel_norm"]
-PAPERS_STATISTICS: tuple[Statistic, ...] = "mean_squared", "variance", "residual_variance"
-TITLES = {
-    "mean_squared": "Average squared channel mean",
-    "variance": "Average channel variance",
-    "residual_variance": "Residual branch variance",
-    "mean": "Activation mean",
-    "pixel_norm": "Pixel norm",
-}
 
 
 @dataclass(frozen=True)
@@ -116,28 +105,6 @@ def signal_propagation(
     mean_squared, variance, residual, mean, norm = torch.tensor(list(rows.values())).T
     theory = expected_variance([modules[name] for name in ran], skip_gain)
     return SignalPropagation(ran, mean_squared, variance, residual, mean, norm, theory)
-
-
-def plot_signals(
-    signals: Mapping[str, SignalPropagation], statistics: Sequence[Statistic] = PAPERS_STATISTICS
-) -> Figure:
-    """Draw statistics against depth, one curve for each named measurement."""
-    titles = {field: TITLES[field] for field in statistics}
-    panels: dict[str, dict[str, Curve]] = {title: {} for title in titles.values()}
-    for name, signal in signals.items():
-        depth = range(1, len(signal.names) + 1)
-        for field, title in titles.items():
-            panels[title][name] = depth, getattr(signal, field)
-        if signal.expected_variance is not None and "variance" in titles:
-            panels[titles["variance"]][f"{name}, theory" if len(signals) > 1 else "theory"] = (
-                depth,
-                signal.expected_variance,
-            )
-    figure = plot_curves(panels, "block")
-    for ax in figure.axes:
-        # A shared floor keeps noise around a constant from looking like a trend.
-        ax.set_ylim(min(0, ax.dataLim.y0), max(ax.get_ylim()[1] * 1.05, 0.1))
-    return figure
 
 
 def find_blocks(network: nn.Module, patterns: Patterns | None = None) -> list[str]:

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_tricks.layers.names import select_modules
-from lightning_tricks.layers.preserve import preserved_buffers_and_modes
-from lightning_tricks.reporting.progress import progress
+from lightning_tricks.core.names import select_modules
+from lightning_tricks.core.preserve import preserved_buffers_and_modes
+from lightning_tricks.core.progress import progress
 
 BATCH = 64
 # Each place of the occluder costs a forward pass, so aim for this many along an axis.

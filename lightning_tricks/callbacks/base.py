@@ -6,7 +6,7 @@ import lightning.pytorch
 import pytorch_lightning
 from torch.optim import Optimizer
 
-from lightning_tricks.reporting.namespaces import has_class
+from lightning_tricks.core.namespaces import has_class
 
 # The layout of what the callbacks store in a checkpoint.
 STATE_VERSION = 1

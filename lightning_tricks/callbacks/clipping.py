@@ -18,7 +18,7 @@ from lightning_tricks.callbacks.base import (
     pending_scaler,
     refuse_flat_weights,
 )
-from lightning_tricks.layers.names import Patterns, match_names
+from lightning_tricks.core.names import Patterns, match_names
 from lightning_tricks.optim import clipping
 
 Mode = Literal["norm", "value", "per_parameter", "adaptive"]

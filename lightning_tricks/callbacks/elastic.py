@@ -6,8 +6,8 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_tricks.callbacks.averaging import WeightAverage
-from lightning_tricks.optim import shards
+from lightning_tricks.callbacks.averaging.base import WeightAverage
+from lightning_tricks.core import shards
 
 
 class ElasticAveraging(WeightAverage):

@@ -6,8 +6,8 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import CombinedLoader
 
 from lightning_tricks.callbacks.base import STATE_VERSION, Callback, check_version
-from lightning_tricks.layers.preserve import RandomState, rng_state, set_rng_state
-from lightning_tricks.optim.ranks import from_all_ranks
+from lightning_tricks.core.preserve import RandomState, rng_state, set_rng_state
+from lightning_tricks.core.ranks import from_all_ranks
 
 KEY = "lightning_tricks_resume"
 

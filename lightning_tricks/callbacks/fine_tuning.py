@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from lightning_tricks.analysis.initialization import weighted_layers
 from lightning_tricks.callbacks.base import Callback, refuse_flat_weights
 from lightning_tricks.callbacks.progress import Start, check_start, epochs_done, is_past
-from lightning_tricks.layers.names import Patterns, select_modules
-from lightning_tricks.optim import shards
+from lightning_tricks.core import shards
+from lightning_tricks.core.names import Patterns, select_modules
 from lightning_tricks.optim.statistics import tracks_statistics
 
 

@@ -9,8 +9,8 @@ from torch import nn
 from lightning_tricks.analysis.initialization import Method, initialize, rescale
 from lightning_tricks.callbacks.base import Callback, refuse_flat_weights
 from lightning_tricks.callbacks.inputs import main_tensor, runnable_network
-from lightning_tricks.layers.names import select_modules
-from lightning_tricks.layers.preserve import preserved_rng
+from lightning_tricks.core.names import select_modules
+from lightning_tricks.core.preserve import preserved_rng
 
 
 class Initialization(Callback):

@@ -7,7 +7,7 @@ from lightning.pytorch import LightningModule
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
-from lightning_tricks.layers.names import select_modules
+from lightning_tricks.core.names import select_modules
 
 
 def runnable_network(pl_module: LightningModule, name: str | None = None) -> nn.Module:

@@ -15,8 +15,9 @@ from lightning_tricks.callbacks.base import (
     check_version,
     refuse_flat_weights,
 )
-from lightning_tricks.layers.names import Patterns, select_modules
-from lightning_tricks.optim import kronecker, shards
+from lightning_tricks.core import shards
+from lightning_tricks.core.names import Patterns, select_modules
+from lightning_tricks.optim import kronecker
 
 MAX_FACTOR = 5000
 

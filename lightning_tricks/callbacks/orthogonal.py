@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from lightning_tricks.callbacks.penalties import GradientPenalty
-from lightning_tricks.layers.names import Patterns
+from lightning_tricks.core.names import Patterns
 from lightning_tricks.losses.orthogonal import orthogonal_gradient
 
 

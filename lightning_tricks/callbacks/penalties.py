@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 from lightning_tricks.analysis.spectra import layer_weights
 from lightning_tricks.callbacks.base import Callback, pending_scaler, refuse_flat_weights
 from lightning_tricks.callbacks.steps import StepWatcher
+from lightning_tricks.core import shards
+from lightning_tricks.core.names import Patterns, select_modules
 from lightning_tricks.layers import standardize_weight
-from lightning_tricks.layers.names import Patterns, select_modules
-from lightning_tricks.optim import shards
 
 
 class WeightCallback(Callback):

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_tricks.callbacks.base import Callback
-from lightning_tricks.reporting.namespaces import has_class
+from lightning_tricks.core.namespaces import has_class
 
 
 class RateCallback(Callback):

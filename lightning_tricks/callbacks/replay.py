@@ -16,7 +16,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
-from lightning_tricks.layers.preserve import preserved_attributes, preserved_rng
+from lightning_tricks.core.preserve import preserved_attributes, preserved_rng
 
 # A loader without a length may never end.
 UNSIZED_BATCHES = 1000

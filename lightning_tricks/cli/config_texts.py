@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lightning_tricks.cli.arguments import flag_values, take_flag
-from lightning_tricks.reporting.files import read_text
+from lightning_tricks.storage.files import read_text
 
 
 def _files(args: Sequence[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from lightning_tricks.experiments.export import Exportable
+from lightning_tricks.runs.export import Exportable
 
 
 def export(options: Namespace) -> None:

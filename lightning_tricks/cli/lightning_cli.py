@@ -32,16 +32,16 @@ from lightning_tricks.cli.run_folder import (
     requeued_checkpoint,
 )
 from lightning_tricks.cli.tracking import tie_to_folder
+from lightning_tricks.core.hardware import fastest_precision
 from lightning_tricks.data import DetectionData, ImageData
-from lightning_tricks.deploy.hardware import fastest_precision
-from lightning_tricks.deploy.trust import require_trusted
-from lightning_tricks.experiments.building import DataCache, build_model_and_data
-from lightning_tricks.experiments.checkpoint_io import AtomicCheckpointIO
-from lightning_tricks.experiments.checkpoints import read_checkpoint, saved_config
-from lightning_tricks.experiments.predictions import ClassWriter, DetectionWriter, Freezing
-from lightning_tricks.experiments.run_record import RunRecord
 from lightning_tricks.reporting.panels import wandb_loggers
-from lightning_tricks.reporting.run_logger import RunLogger
+from lightning_tricks.runs.building import DataCache, build_model_and_data
+from lightning_tricks.runs.checkpoint_io import AtomicCheckpointIO
+from lightning_tricks.runs.checkpoints import read_checkpoint, saved_config
+from lightning_tricks.runs.predictions import ClassWriter, DetectionWriter, Freezing
+from lightning_tricks.runs.run_logger import RunLogger
+from lightning_tricks.runs.run_record import RunRecord
+from lightning_tricks.storage.trust import require_trusted
 from lightning_tricks.tasks import GAN, MetricLearner
 
 DEFAULT_CLASSES = {

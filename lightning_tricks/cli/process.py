@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
-from lightning_tricks.deploy.trust import TRUST_VARIABLE
+from lightning_tricks.storage.trust import TRUST_VARIABLE
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 LIGHTNING_PACKAGES = (

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_tricks.cli.arguments import flag_values
-from lightning_tricks.experiments.checkpoints import TRAINING_ONLY
+from lightning_tricks.runs.checkpoints import TRAINING_ONLY
 
 # A checkpoint's state overwrites these, whatever the flags say: when resuming, and otherwise.
 RESTORED_BY_FIT = ("optimizer", "scheduler", "gate_lr_factor")

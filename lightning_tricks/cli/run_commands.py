@@ -6,16 +6,16 @@ from statistics import fmean
 from typing import Any
 
 from lightning_tricks.analysis.attacks import STRENGTHS
-from lightning_tricks.deploy.hardware import fastest_precision
+from lightning_tricks.core.hardware import fastest_precision
 from lightning_tricks.experiments.attack import attack_run, write_attacks
 from lightning_tricks.experiments.compare import Comparison
 from lightning_tricks.experiments.geometry import connect, probe_run, run_sharpness
-from lightning_tricks.experiments.saved_run import SavedRun, run_names
-from lightning_tricks.reporting.files import write_json
 from lightning_tricks.reporting.panels import log_study_table
 from lightning_tricks.reporting.plots import plot_curves
 from lightning_tricks.reporting.publish import save_figure
 from lightning_tricks.reporting.tables import markdown_table
+from lightning_tricks.runs.saved_run import SavedRun, run_names
+from lightning_tricks.storage.files import write_json
 
 # Each score's heading, and the factor and decimals with which it is shown.
 COLUMNS = {"accuracy": ("accuracy %", 100, 2), "nll": ("NLL", 1, 3), "ece": ("ECE %", 100, 2)}

@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_tricks.cli.arguments import SHIPPED, flag_values, take_flag
-from lightning_tricks.reporting.files import claim_folder, file_name
+from lightning_tricks.storage.files import claim_folder, file_name
 from lightning_tricks.tasks.task import Task
 
 

@@ -13,8 +13,8 @@ from lightning_tricks.cli.arguments import flag_values, with_config_paths
 from lightning_tricks.cli.lightning_cli import TricksCLI
 from lightning_tricks.cli.process import LIGHTNING_PACKAGES
 from lightning_tricks.cli.run_folder import run_name
-from lightning_tricks.experiments.building import DataCache
-from lightning_tricks.experiments.runs import Built, Config
+from lightning_tricks.experiments.outcomes import Built, Config
+from lightning_tricks.runs.building import DataCache
 
 QUIET = "--trainer.enable_progress_bar=false", "--trainer.enable_model_summary=false"
 

@@ -9,11 +9,11 @@ from lightning_tricks.analysis.extractors import metric_name
 from lightning_tricks.analysis.sampling import check_truncation
 from lightning_tricks.cli.parsers import SWEEP
 from lightning_tricks.experiments.sample import SavedGenerator
-from lightning_tricks.reporting.files import write_json
 from lightning_tricks.reporting.image_plots import plot_image_rows
 from lightning_tricks.reporting.plots import plot_truncation_curves
 from lightning_tricks.reporting.publish import save_figure
 from lightning_tricks.reporting.tables import markdown_table
+from lightning_tricks.storage.files import write_json
 
 DEFAULT_ROWS, MAX_GRID_IMAGES = 10, 10_000
 

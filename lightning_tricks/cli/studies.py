@@ -10,10 +10,10 @@ from typing import Any
 from lightning_tricks.cli.arguments import config_path
 from lightning_tricks.cli.runner import ConfigRunner
 from lightning_tricks.cli.tracking import logger_configs
-from lightning_tricks.experiments.runs import study_folder
-from lightning_tricks.reporting.files import claim_folder, write_json, write_text
+from lightning_tricks.experiments.outcomes import study_folder
 from lightning_tricks.reporting.panels import log_study_table
 from lightning_tricks.reporting.tables import markdown_table
+from lightning_tricks.storage.files import claim_folder, write_json, write_text
 
 tell = partial(print, flush=True)
 

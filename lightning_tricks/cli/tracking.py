@@ -8,7 +8,7 @@ from typing import Any
 from jsonargparse import Namespace
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_tricks.reporting.files import write_text
+from lightning_tricks.storage.files import write_text
 
 ID_FILE = "wandb_id"
 

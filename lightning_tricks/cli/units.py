@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 
 from lightning_tricks.analysis.units import inspect_units
+from lightning_tricks.core.hardware import autocast, best_device, fastest_dtype
 from lightning_tricks.data import ImageData
-from lightning_tricks.deploy.hardware import autocast, best_device, fastest_dtype
-from lightning_tricks.experiments.saved_run import SavedRun
 from lightning_tricks.reporting.image_plots import plot_units
 from lightning_tricks.reporting.publish import save_figure
+from lightning_tricks.runs.saved_run import SavedRun
 
 
 def units(options: Namespace) -> None:

@@ -9,11 +9,11 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from lightning_tricks.core.progress import progress
 from lightning_tricks.data.batch_augmentation import Padding, random_flip, random_shift
 from lightning_tricks.data.decoding import Size, UnreadableImageError, read_image, to_tensor
 from lightning_tricks.data.image_format import ImageFormat
 from lightning_tricks.data.labelled import LabelledImages
-from lightning_tricks.reporting.progress import progress
 
 Batch = tuple[Tensor, Tensor]
 CHUNK = 64

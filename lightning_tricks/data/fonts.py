@@ -9,9 +9,9 @@ import numpy as np
 from matplotlib.ft2font import FT2Font
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
+from lightning_tricks.core.progress import progress
 from lightning_tricks.data.folders import find_files, is_visible
 from lightning_tricks.data.labelled import LabelledImages, Splits
-from lightning_tricks.reporting.progress import progress
 
 HEIGHT, WIDTH, FONT_SIZE = 24, 64, 40
 IMAGES_PER_FONT = {"train": 400, "val": 50, "test": 100}

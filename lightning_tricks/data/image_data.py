@@ -26,7 +26,7 @@ from lightning_tricks.data.image_format import (
 from lightning_tricks.data.labelled import LabelledImages, Splits
 from lightning_tricks.data.sources import read_splits
 from lightning_tricks.data.split_data import SplitData
-from lightning_tricks.deploy.specs import describe_arguments
+from lightning_tricks.storage.specs import describe_arguments
 
 
 class ImageData(SplitData):

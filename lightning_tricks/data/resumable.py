@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_tricks.layers.preserve import RandomState, rng_state, set_rng_state
+from lightning_tricks.core.preserve import RandomState, rng_state, set_rng_state
 
 
 class ResumableLoader(DataLoader[Any]):

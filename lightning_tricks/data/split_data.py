@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import suggested_max_num_workers
 from torch.utils.data import DataLoader
 
 from lightning_tricks.data.resumable import ResumableLoader
-from lightning_tricks.deploy.trusted_loading import TrustedLoading
+from lightning_tricks.storage.trusted_loading import TrustedLoading
 
 
 class SplitData(TrustedLoading, LightningDataModule):

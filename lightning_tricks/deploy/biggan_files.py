@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_tricks.networks import BigGANDeepGenerator, BigGANGenerator
-from lightning_tricks.networks.weight_files import read_weights
+from lightning_tricks.storage.weight_files import read_weights
 
 # Their names and ours, as regular expressions that are applied in turn.
 RENAMED = {

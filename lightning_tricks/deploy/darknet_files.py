@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_tricks.layers.darknet import ConvBlock
 from lightning_tricks.layers.yolo_head import CLASSES
 from lightning_tricks.networks import Darknet
-from lightning_tricks.reporting.files import replacing, write_text
+from lightning_tricks.storage.files import replacing, write_text
 
 NORM_ORDER = "norm.bias", "norm.weight", "norm.running_mean", "norm.running_var"
 

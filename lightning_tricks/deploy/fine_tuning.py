@@ -4,12 +4,12 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
+from lightning_tricks.core.names import plain_name
 from lightning_tricks.deploy.darknet_files import read_darknet_weights
 from lightning_tricks.layers import CPConv2d
-from lightning_tricks.layers.names import plain_name
 from lightning_tricks.layers.yolo_head import CLASSES
 from lightning_tricks.networks import Darknet
-from lightning_tricks.networks.weight_files import read_weights
+from lightning_tricks.storage.weight_files import read_weights
 
 TORCH_SUFFIXES = (".ckpt", ".pt", ".pth", ".safetensors")
 

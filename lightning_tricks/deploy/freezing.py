@@ -11,10 +11,10 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from lightning_tricks.core.hardware import autocast, fastest_dtype
+from lightning_tricks.core.preserve import preserved_buffers_and_modes, preserved_rng
 from lightning_tricks.deploy.folding import fold
-from lightning_tricks.deploy.hardware import autocast, fastest_dtype
 from lightning_tricks.layers import Gate, HashedLinear
-from lightning_tricks.layers.preserve import preserved_buffers_and_modes, preserved_rng
 from lightning_tricks.layers.resampling import UpsamplingConv2d
 
 # The error that is allowed, as a share of how far the outputs lie from their mean.

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from lightning_tricks.core.preserve import preserved_buffers_and_modes
 from lightning_tricks.deploy.folding import fold
 from lightning_tricks.layers import BoxCoding
-from lightning_tricks.layers.preserve import preserved_buffers_and_modes
 from lightning_tricks.layers.yolo_head import CLASSES, OBJECTNESS, Predictions
 from lightning_tricks.networks import Darknet
-from lightning_tricks.reporting.files import replacing
+from lightning_tricks.storage.files import replacing
 
 TOLERANCE = 1e-3
 

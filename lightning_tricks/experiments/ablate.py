@@ -9,7 +9,7 @@ from statistics import fmean, median
 from typing import Any
 
 from lightning_tricks.analysis.paired import paired_difference
-from lightning_tricks.experiments.runs import (
+from lightning_tricks.experiments.outcomes import (
     Outcome,
     Runner,
     choose_metric,
@@ -18,9 +18,9 @@ from lightning_tricks.experiments.runs import (
     run_once,
     study_folder,
 )
-from lightning_tricks.reporting.files import write_json
 from lightning_tricks.reporting.plots import plot_forest
 from lightning_tricks.reporting.publish import save_figure
+from lightning_tricks.storage.files import write_json
 
 BASE = ""
 

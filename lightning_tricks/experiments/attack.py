@@ -5,10 +5,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 from lightning_tricks.analysis.attacks import Robustness, robustness
-from lightning_tricks.experiments.saved_run import SavedRun
-from lightning_tricks.reporting.files import write_json
 from lightning_tricks.reporting.plots import Curve, plot_curves
 from lightning_tricks.reporting.publish import save_figure
+from lightning_tricks.runs.saved_run import SavedRun
+from lightning_tricks.storage.files import write_json
 
 
 def attack_run(run: SavedRun, strengths: Sequence[float], jpeg_quality: int) -> Robustness:

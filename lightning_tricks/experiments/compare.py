@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from lightning_tricks.analysis.scores import SCORES, bootstrap_scores, interval, reliability_curve
-from lightning_tricks.experiments.saved_run import Predictions, SavedRun, run_names
 from lightning_tricks.optim.ensembling import fit_mixture_weights, mix_log_probabilities
-from lightning_tricks.reporting.files import write_json
 from lightning_tricks.reporting.plots import plot_curves, plot_reliability
 from lightning_tricks.reporting.publish import save_figure
+from lightning_tricks.runs.saved_run import Predictions, SavedRun, run_names
+from lightning_tricks.storage.files import write_json
 
 FOLDS = 5
 

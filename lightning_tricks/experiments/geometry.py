@@ -11,10 +11,10 @@ from torch import Tensor
 from lightning_tricks.analysis.geometry import Shape, WeightPath, sharpness
 from lightning_tricks.analysis.probing import linear_probe
 from lightning_tricks.analysis.signals import find_blocks
-from lightning_tricks.experiments.saved_run import SavedRun
+from lightning_tricks.core.progress import progress
 from lightning_tricks.optim import WarmupDecay
 from lightning_tricks.optim.groups import decay_groups
-from lightning_tricks.reporting.progress import progress
+from lightning_tricks.runs.saved_run import SavedRun
 
 Batch = tuple[Tensor, Tensor]
 

@@ -14,15 +14,15 @@ from torch import Tensor
 
 from lightning_tricks.analysis.extractors import load_extractor
 from lightning_tricks.analysis.sampling import BATCH, Sampler, seeded_noise, to_bytes
+from lightning_tricks.core.hardware import autocast, best_device, fastest_dtype
+from lightning_tricks.core.progress import progress
 from lightning_tricks.data import ImageData
 from lightning_tricks.deploy import freeze
 from lightning_tricks.deploy.biggan_files import is_biggan, load_biggan
-from lightning_tricks.deploy.hardware import autocast, best_device, fastest_dtype
-from lightning_tricks.experiments.building import rebuild
-from lightning_tricks.experiments.checkpoints import read_checkpoint
-from lightning_tricks.networks.weight_files import load_weights, read_weights
-from lightning_tricks.reporting.files import file_name, replacing
-from lightning_tricks.reporting.progress import progress
+from lightning_tricks.runs.building import rebuild
+from lightning_tricks.runs.checkpoints import read_checkpoint
+from lightning_tricks.storage.files import file_name, replacing
+from lightning_tricks.storage.weight_files import load_weights, read_weights
 from lightning_tricks.tasks import GAN
 from lightning_tricks.tasks.gan_evaluation import GeneratorScores, Scores
 

@@ -21,7 +21,7 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from lightning_tricks.callbacks.base import STATE_VERSION
-from lightning_tricks.experiments.runs import (
+from lightning_tricks.experiments.outcomes import (
     Config,
     Runner,
     choose_metric,

@@ -22,7 +22,7 @@ from lightning_tricks.networks.skeleton import (
     stem_pool,
     stem_shape,
 )
-from lightning_tricks.networks.weight_files import read_weights
+from lightning_tricks.storage.weight_files import read_weights
 
 IMAGENET_LAYOUTS: dict[int, tuple[Sequence[int], Branch]] = {
     18: ((2, 2, 2, 2), "basic"),

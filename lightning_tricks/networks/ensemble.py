@@ -8,8 +8,8 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from lightning_tricks.networks.weight_files import load_weights, read_weights
 from lightning_tricks.optim.ensembling import fit_mixture_weights, mix_log_probabilities
+from lightning_tricks.storage.weight_files import load_weights, read_weights
 
 
 class Ensemble(nn.Module):

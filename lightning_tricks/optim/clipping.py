@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_tricks.optim import shards
+from lightning_tricks.core import shards
 
 MIN_WEIGHT_NORM = 1e-3
 MIN_GRADIENT_NORM = 1e-6

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from lightning_tricks.core.shards import whole
 from lightning_tricks.layers.spectral_norm import SpectralNorm
-from lightning_tricks.optim.shards import whole
 
 RUNNING_STATISTICS = ("running_mean", "running_var")
 MAX_POWER_STEPS = 500

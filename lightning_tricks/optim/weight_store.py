@@ -6,8 +6,8 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from lightning_tricks.layers.names import plain_name
-from lightning_tricks.optim import shards
+from lightning_tricks.core import shards
+from lightning_tricks.core.names import plain_name
 from lightning_tricks.optim.averaging import Weights, move_towards_
 from lightning_tricks.optim.statistics import derived_buffers
 

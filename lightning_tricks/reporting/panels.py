@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
+from lightning_tricks.core.namespaces import has_class
 from lightning_tricks.layers.detections import Boxes, confident
-from lightning_tricks.reporting.namespaces import has_class
 from lightning_tricks.reporting.plots import Curve
 
 if TYPE_CHECKING:

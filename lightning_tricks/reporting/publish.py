@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from lightning_tricks.reporting.files import replacing
-from lightning_tricks.reporting.namespaces import has_class
+from lightning_tricks.core.namespaces import has_class
+from lightning_tricks.storage.files import replacing
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

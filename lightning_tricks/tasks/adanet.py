@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 from lightning_tricks.analysis.gates import calibrate_gates, count_flops
 from lightning_tricks.callbacks import ExecutionRates
 from lightning_tricks.data.batches import Batch
-from lightning_tricks.deploy.specs import describe_arguments
 from lightning_tricks.layers.gating import find_gates, recorded_decisions
 from lightning_tricks.losses import target_rate_loss
 from lightning_tricks.optim.groups import decay_groups
+from lightning_tricks.storage.specs import describe_arguments
 from lightning_tricks.tasks.classifier import Classifier, first_images, kept_count
 
 # The last training images are kept for calibration.

@@ -14,15 +14,15 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_tricks.core.preserve import preserved_rng
 from lightning_tricks.data import batch_augmentation
 from lightning_tricks.data.batches import Batch
 from lightning_tricks.deploy.fine_tuning import start_classifier_from
-from lightning_tricks.deploy.specs import describe_arguments
 from lightning_tricks.layers import MeanImage
-from lightning_tricks.layers.preserve import preserved_rng
 from lightning_tricks.optim.groups import decay_groups
 from lightning_tricks.reporting import publish_figure
 from lightning_tricks.reporting.plots import plot_confusion_matrix
+from lightning_tricks.storage.specs import describe_arguments
 from lightning_tricks.tasks.evaluation import ClassificationScores
 from lightning_tricks.tasks.task import Interval, Task
 

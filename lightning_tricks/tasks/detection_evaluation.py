@@ -6,8 +6,8 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from lightning_tricks.analysis.average_precision import AveragePrecision, average_precision
+from lightning_tricks.core.ranks import in_dataset_order
 from lightning_tricks.layers.detections import Boxes
-from lightning_tricks.optim.ranks import in_dataset_order
 from lightning_tricks.reporting.box_plots import plot_boxed_images
 
 SHOWN_IMAGES = 6

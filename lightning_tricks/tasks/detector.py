@@ -15,10 +15,9 @@ from torch import Tensor, nn
 
 from lightning_tricks.analysis import anchors
 from lightning_tricks.analysis.average_precision import AveragePrecision
-from lightning_tricks.callbacks.learning_curves import REDRAW_SECONDS
+from lightning_tricks.callbacks.monitors.learning_curves import REDRAW_SECONDS
 from lightning_tricks.data.detection.batches import BoxBatch
 from lightning_tricks.deploy.fine_tuning import start_from
-from lightning_tricks.deploy.specs import describe_arguments
 from lightning_tricks.layers import BoxCoding
 from lightning_tricks.layers.boxes import clip_boxes, move_boxes
 from lightning_tricks.layers.detections import Boxes, Selection
@@ -29,6 +28,7 @@ from lightning_tricks.optim.groups import decay_groups
 from lightning_tricks.reporting import publish_figure
 from lightning_tricks.reporting.box_plots import plot_precision_recall
 from lightning_tricks.reporting.panels import publish_boxes
+from lightning_tricks.storage.specs import describe_arguments
 from lightning_tricks.tasks.detection_evaluation import DetectionScores
 from lightning_tricks.tasks.task import Interval, Task
 

@@ -15,15 +15,15 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from lightning_tricks.analysis.extractors import RANDOM, load_extractor, metric_name
 from lightning_tricks.analysis.sampling import Sampler, check_truncation, seeded_noise
 from lightning_tricks.callbacks import EMA, SampleGrid
-from lightning_tricks.callbacks.serving import averagers
+from lightning_tricks.callbacks.averaging.serving import averagers
+from lightning_tricks.core.preserve import preserved_rng
 from lightning_tricks.data import ImageData
 from lightning_tricks.data.batches import Batch
 from lightning_tricks.data.differentiable_augmentation import AUGMENTATIONS, Augmentation, augment
-from lightning_tricks.deploy.specs import describe_arguments
 from lightning_tricks.layers import BorrowedEmbedding
-from lightning_tricks.layers.preserve import preserved_rng
 from lightning_tricks.losses import discriminator_hinge_loss, generator_hinge_loss
 from lightning_tricks.optim.groups import decay_groups
+from lightning_tricks.storage.specs import describe_arguments
 from lightning_tricks.tasks.gan_evaluation import GeneratorScores
 from lightning_tricks.tasks.manual_steps import backward, updating
 from lightning_tricks.tasks.task import Interval, Task

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lightning_tricks.analysis.extractors import Extracted, metric_name
 from lightning_tricks.analysis.sample_quality import class_variety, quality_scores
 from lightning_tricks.analysis.sampling import BATCH, Sampler, seeded_noise, to_bytes
-from lightning_tricks.optim.ranks import rows_in_dataset_order
+from lightning_tricks.core.ranks import rows_in_dataset_order
 
 # A class has collapsed when its samples spread less than this share of its real images.
 COLLAPSE = 0.25

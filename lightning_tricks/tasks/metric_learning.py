@@ -6,12 +6,12 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
+from lightning_tricks.core.ranks import EvaluatedRows
 from lightning_tricks.data.batches import Batch
-from lightning_tricks.deploy.specs import describe_arguments
 from lightning_tricks.losses import TripletLoss
 from lightning_tricks.losses.metric import draw_triplets
 from lightning_tricks.optim.groups import decay_groups
-from lightning_tricks.optim.ranks import EvaluatedRows
+from lightning_tricks.storage.specs import describe_arguments
 from lightning_tricks.tasks.task import Interval, Task
 
 

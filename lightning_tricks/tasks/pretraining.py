@@ -8,8 +8,8 @@ from torch.optim import Optimizer
 
 from lightning_tricks.callbacks.progress import epochs_done, is_past
 from lightning_tricks.data.batches import Batch
-from lightning_tricks.deploy.specs import describe_arguments
 from lightning_tricks.networks import ConvNet
+from lightning_tricks.storage.specs import describe_arguments
 from lightning_tricks.tasks.classifier import Classifier
 
 

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_tricks.core.preserve import preserved_buffers_and_modes
 from lightning_tricks.data.batches import Batch
-from lightning_tricks.deploy.specs import describe_arguments
 from lightning_tricks.layers import HashedLinear
-from lightning_tricks.layers.preserve import preserved_buffers_and_modes
 from lightning_tricks.networks import MLP
 from lightning_tricks.optim import importance
+from lightning_tricks.storage.specs import describe_arguments
 from lightning_tricks.tasks.classifier import Classifier
 
 

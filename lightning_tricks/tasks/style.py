@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_tricks.analysis.probing import linear_accuracy
+from lightning_tricks.core.ranks import EvaluatedRows
 from lightning_tricks.data import ImageData
 from lightning_tricks.data.batches import Batch
-from lightning_tricks.deploy.specs import describe_arguments
 from lightning_tricks.losses import cross_covariance_penalty
 from lightning_tricks.networks import StyleAutoencoder
-from lightning_tricks.optim.ranks import EvaluatedRows
 from lightning_tricks.reporting import publish_figure
 from lightning_tricks.reporting.image_plots import plot_image_rows
+from lightning_tricks.storage.specs import describe_arguments
 from lightning_tricks.tasks.classifier import Classifier
 
 SHOWN_STYLES, SHOWN_CLASSES = 8, 10

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_tricks.data.batches import Batch
-from lightning_tricks.deploy.specs import describe_arguments
 from lightning_tricks.losses.target_propagation import local_losses
 from lightning_tricks.networks import MLP
+from lightning_tricks.storage.specs import describe_arguments
 from lightning_tricks.tasks.classifier import Classifier
 
 

@@ -12,10 +12,10 @@ from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
 from torch.utils.data import DistributedSampler
 
 from lightning_tricks.callbacks import ExactResume, LearningCurves
-from lightning_tricks.deploy.specs import UNSAVED
-from lightning_tricks.deploy.trusted_loading import INSTANTIATOR, TrustedLoading
 from lightning_tricks.optim import BurnIn, WarmupDecay
 from lightning_tricks.optim.groups import use_fused_kernels
+from lightning_tricks.storage.specs import UNSAVED
+from lightning_tricks.storage.trusted_loading import INSTANTIATOR, TrustedLoading
 
 Interval = Literal["step", "epoch"]
 

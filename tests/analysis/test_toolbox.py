@@ -92,7 +92,7 @@ def test_fixup_scales_branches_by_depth_and_starts_at_even_odds():
 
 
 def test_constant_variance_blocks_keep_it_and_can_be_saved():
-    from lightning_tricks.deploy.specs import describe
+    from lightning_tricks.storage.specs import describe
 
     network = NFResNet([12], 10, widths=[64], stem="small", alpha=0.5, block=ConstantVarianceBlock)
     signal = signal_propagation(network, torch.randn(8, 3, 32, 32), skip_gain=1)

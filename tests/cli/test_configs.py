@@ -9,7 +9,7 @@ import yaml
 
 from lightning_tricks.cli.arguments import config_path, shipped_configs
 from lightning_tricks.cli.runner import ConfigRunner
-from lightning_tricks.experiments.runs import run_once
+from lightning_tricks.experiments.outcomes import run_once
 from tests.helpers import write_images
 from tests.tasks.detectors import write_dataset
 

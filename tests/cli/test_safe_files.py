@@ -10,7 +10,7 @@ from lightning_tricks.cli import main
 from lightning_tricks.cli.arguments import shipped_configs
 from lightning_tricks.cli.runner import ConfigRunner
 from lightning_tricks.data import ImageData
-from lightning_tricks.deploy.trust import require_trusted
+from lightning_tricks.storage.trust import require_trusted
 from lightning_tricks.tasks import Classifier
 from tests.cli.recipes import QUICK
 from tests.helpers import REPOSITORY, write_images

@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from lightning_tricks.reporting.files import claim_folder, replacing, write_csv
 from lightning_tricks.reporting.plots import plot_confusion_matrix
 from lightning_tricks.reporting.publish import save_figure
+from lightning_tricks.storage.files import claim_folder, replacing, write_csv
 
 
 def test_simultaneous_claims_get_different_folders(tmp_path):

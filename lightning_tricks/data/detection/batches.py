@@ -9,11 +9,11 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from lightning_tricks.core.progress import progress
 from lightning_tricks.data.decoding import Size, read_reduced, to_tensor
 from lightning_tricks.data.detection.boxed import BoxedImages
 from lightning_tricks.data.detection.canvas import GREY, BoxAugmentation, Sample, letterbox
 from lightning_tricks.layers.detections import Boxes
-from lightning_tricks.reporting.progress import progress
 
 BoxBatch = tuple[Tensor, list[Boxes]]
 STRIDE = 32

@@ -6,11 +6,11 @@ from typing import Literal
 
 import numpy as np
 
+from lightning_tricks.core.progress import progress
 from lightning_tricks.data.decoding import Size, UnreadableImageError, image_size
 from lightning_tricks.data.detection.annotations import Annotations, Box, Entry, Report
 from lightning_tricks.data.detection.boxed import BOX, BoxedImages
 from lightning_tricks.data.detection.layout import NO_IMAGE
-from lightning_tricks.reporting.progress import progress
 
 SizeMismatch = Literal["drop", "rescale", "keep"]
 UNREADABLE = "Left out, because the image cannot be read"

@@ -18,7 +18,7 @@ from lightning_tricks.data.detection.annotations import (
     clean_name,
     stated_size,
 )
-from lightning_tricks.reporting.files import read_text
+from lightning_tricks.storage.files import read_text
 
 
 @contextmanager

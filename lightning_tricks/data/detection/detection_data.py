@@ -23,9 +23,9 @@ from lightning_tricks.data.detection.scenes import digit_scenes
 from lightning_tricks.data.detection.splitting import SPLITS, split_entries
 from lightning_tricks.data.folders import input_images
 from lightning_tricks.data.split_data import SplitData
-from lightning_tricks.deploy.specs import describe_arguments
-from lightning_tricks.reporting.files import write_text
 from lightning_tricks.reporting.publish import run_folder
+from lightning_tricks.storage.files import write_text
+from lightning_tricks.storage.specs import describe_arguments
 
 REPORTED_PLACES = 20
 MILD = BoxAugmentation()

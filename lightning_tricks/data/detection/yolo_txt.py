@@ -16,7 +16,7 @@ from lightning_tricks.data.detection.annotations import (
     check_size,
     clean_name,
 )
-from lightning_tricks.reporting.files import read_text
+from lightning_tricks.storage.files import read_text
 
 YAML_SUFFIXES = ".yaml", ".yml"
 MAX_YAML_BYTES = 2_000_000

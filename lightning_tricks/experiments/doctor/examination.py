@@ -11,15 +11,16 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning_utilities import is_overridden
 from torch import Tensor
 
-from lightning_tricks.analysis.signals import SignalPropagation, plot_signals
+from lightning_tricks.analysis.signals import SignalPropagation
 from lightning_tricks.data import DetectionData, ImageData
 from lightning_tricks.data.decoding import UnreadableImageError
 from lightning_tricks.experiments.doctor import data_checks
 from lightning_tricks.experiments.doctor.findings import Finding
 from lightning_tricks.experiments.doctor.probes import Probe
-from lightning_tricks.experiments.runs import Built, Config, Runner
+from lightning_tricks.experiments.outcomes import Built, Config, Runner
 from lightning_tricks.reporting.plots import plot_rate_range
 from lightning_tricks.reporting.publish import save_figure
+from lightning_tricks.reporting.signal_plots import plot_signals
 from lightning_tricks.tasks import GAN, AdaNetClassifier, Classifier
 
 PROBE_SECONDS, PROBE_STEPS, LOWEST_RATE, HIGHEST_RATE = 15, 150, 1e-6, 100.0

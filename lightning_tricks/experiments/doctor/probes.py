@@ -18,9 +18,9 @@ from lightning_tricks.callbacks import (
     WeightStandardization,
 )
 from lightning_tricks.callbacks.inputs import main_tensor, runnable_network
+from lightning_tricks.callbacks.monitors.signal_plot import MAX_SAMPLES
 from lightning_tricks.callbacks.rates import RateCallback
-from lightning_tricks.callbacks.signal_plot import MAX_SAMPLES
-from lightning_tricks.experiments.runs import Built
+from lightning_tricks.experiments.outcomes import Built
 
 # The callbacks of a config without which it would be another model.
 KEPT = FineTuning, GradientClipping, Initialization, WeightStandardization

@@ -15,7 +15,7 @@ from lightning_tricks.layers.recorded import RecordedModule
 from lightning_tricks.layers.yolo_head import CLASSES, OBJECTNESS, YOLOHead
 from lightning_tricks.networks.yolo.cfg import MAX_CFG_BYTES, Section, format_cfg, parse_cfg
 from lightning_tricks.networks.yolo.sections import LayerBuilder, Shape, head_mask
-from lightning_tricks.reporting.files import read_text
+from lightning_tricks.storage.files import read_text
 
 # With even odds at the start, the first steps would do nothing but unlearn them.
 OBJECT_PRIOR = 0.01

@@ -7,11 +7,11 @@ import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_tricks.callbacks.base import STATE_VERSION, check_version
-from lightning_tricks.experiments.checkpoints import CONFIG_KEY
 from lightning_tricks.reporting import run_folder
-from lightning_tricks.reporting.files import write_json, write_text
 from lightning_tricks.reporting.panels import wandb_loggers
-from lightning_tricks.reporting.run_logger import RunLogger
+from lightning_tricks.runs.checkpoints import CONFIG_KEY
+from lightning_tricks.runs.run_logger import RunLogger
+from lightning_tricks.storage.files import write_json, write_text
 from lightning_tricks.tasks.task import FORMAT_KEY, FORMAT_VERSION
 
 

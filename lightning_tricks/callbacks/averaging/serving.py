@@ -5,7 +5,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_tricks.reporting.namespaces import has_class
+from lightning_tricks.core.namespaces import has_class
 
 
 def averagers(trainer: Trainer) -> list[Any]:

@@ -7,7 +7,7 @@ from typing import Any, Self
 import fsspec
 import torch
 
-from lightning_tricks.deploy.trust import require_trusted
+from lightning_tricks.storage.trust import require_trusted
 
 INSTANTIATOR = "lightning.pytorch.cli.instantiate_module"
 

@@ -11,8 +11,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from lightning_tricks.layers.names import plain_name
-from lightning_tricks.reporting.files import replacing
+from lightning_tricks.core.names import plain_name
+from lightning_tricks.storage.files import replacing
 
 
 def write_safetensors(path: Path, weights: Mapping[str, Tensor], metadata: dict[str, str]) -> None:

@@ -7,9 +7,9 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from lightning_tricks.callbacks.replay import check_replayable, replay_training
-from lightning_tricks.layers.names import plain_name
-from lightning_tricks.layers.preserve import preserved_buffers_and_modes
-from lightning_tricks.optim import shards
+from lightning_tricks.core import shards
+from lightning_tricks.core.names import plain_name
+from lightning_tricks.core.preserve import preserved_buffers_and_modes
 from lightning_tricks.optim.statistics import (
     RUNNING_STATISTICS,
     recomputed_statistics,

@@ -9,9 +9,9 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lightning_tricks.data import DetectionData, ImageData
-from lightning_tricks.deploy.trust import require_trusted
-from lightning_tricks.experiments.checkpoints import TRAINING_ONLY, saved_config
 from lightning_tricks.networks import Darknet
+from lightning_tricks.runs.checkpoints import TRAINING_ONLY, saved_config
+from lightning_tricks.storage.trust import require_trusted
 from lightning_tricks.tasks.task import Task
 
 NETWORK_ARGUMENTS = ("network", "generator", "discriminator")

@@ -7,19 +7,14 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_tricks.analysis.signals import (
-    PAPERS_STATISTICS,
-    Statistic,
-    find_blocks,
-    plot_signals,
-    signal_propagation,
-)
+from lightning_tricks.analysis.signals import find_blocks, signal_propagation
 from lightning_tricks.callbacks.base import Callback
 from lightning_tricks.callbacks.inputs import main_tensor, runnable_network
+from lightning_tricks.core.names import Patterns
 from lightning_tricks.layers import NFBlock
-from lightning_tricks.layers.names import Patterns
 from lightning_tricks.reporting import publish_figure
 from lightning_tricks.reporting.panels import publish_chart
+from lightning_tricks.reporting.signal_plots import PAPERS_STATISTICS, Statistic, plot_signals
 
 MAX_SAMPLES = 64
 

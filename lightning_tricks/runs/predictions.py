@@ -9,14 +9,14 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter
 from torch import Tensor
 
+from lightning_tricks.core.hardware import AUTOCAST
+from lightning_tricks.core.ranks import from_all_ranks
 from lightning_tricks.data import DetectionData
 from lightning_tricks.data.decoding import read_upright
 from lightning_tricks.deploy import freeze
-from lightning_tricks.deploy.hardware import AUTOCAST
 from lightning_tricks.layers.detections import Boxes, confident
-from lightning_tricks.optim.ranks import from_all_ranks
 from lightning_tricks.reporting.box_plots import draw_boxes
-from lightning_tricks.reporting.files import replacing, write_csv, write_json
+from lightning_tricks.storage.files import replacing, write_csv, write_json
 from lightning_tricks.tasks.classifier import KNOWN_NETWORKS, Classifier
 from lightning_tricks.tasks.task import Task
 

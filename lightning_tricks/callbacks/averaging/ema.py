@@ -4,10 +4,10 @@ from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_tricks.callbacks.averaging import WeightAverage
+from lightning_tricks.callbacks.averaging.base import WeightAverage
 from lightning_tricks.callbacks.progress import Start, epochs_done, is_past
 from lightning_tricks.callbacks.steps import StepWatcher
-from lightning_tricks.layers.names import Patterns
+from lightning_tricks.core.names import Patterns
 from lightning_tricks.optim.averaging import warmed_up_decay
 
 

@@ -7,6 +7,8 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lightning_tricks.callbacks.averaging.refitting import Refitter
+from lightning_tricks.callbacks.averaging.serving import CheckpointHook, averagers, choose_servers
 from lightning_tricks.callbacks.base import (
     STATE_VERSION,
     Callback,
@@ -14,9 +16,7 @@ from lightning_tricks.callbacks.base import (
     refuse_flat_weights,
 )
 from lightning_tricks.callbacks.progress import Start, check_start, require_length
-from lightning_tricks.callbacks.refitting import Refitter
-from lightning_tricks.callbacks.serving import CheckpointHook, averagers, choose_servers
-from lightning_tricks.layers.names import Patterns, select_modules
+from lightning_tricks.core.names import Patterns, select_modules
 from lightning_tricks.optim.weight_store import WeightStore, checksum
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from lightning_tricks.reporting.files import replacing
+from lightning_tricks.storage.files import replacing
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):

@@ -11,15 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from lightning_tricks.callbacks.averaging.snapshots import find_member
 from lightning_tricks.callbacks.base import check_version
-from lightning_tricks.callbacks.snapshots import find_member
+from lightning_tricks.core.hardware import AUTOCAST, autocast, best_device
+from lightning_tricks.core.preserve import preserved_rng
 from lightning_tricks.data import ImageData
 from lightning_tricks.data.batches import Batch
-from lightning_tricks.deploy.hardware import AUTOCAST, autocast, best_device
-from lightning_tricks.experiments.building import rebuild
-from lightning_tricks.experiments.checkpoints import read_checkpoint
-from lightning_tricks.layers.preserve import preserved_rng
-from lightning_tricks.networks.weight_files import load_weights, read_weights
 from lightning_tricks.optim.averaging import Weights, sample_swag
 from lightning_tricks.optim.statistics import (
     recomputed_statistics,
@@ -27,6 +24,9 @@ from lightning_tricks.optim.statistics import (
     tracks_statistics,
 )
 from lightning_tricks.optim.weight_store import WeightStore
+from lightning_tricks.runs.building import rebuild
+from lightning_tricks.runs.checkpoints import read_checkpoint
+from lightning_tricks.storage.weight_files import load_weights, read_weights
 from lightning_tricks.tasks import AdaNetClassifier, Classifier
 
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from lightning_tricks.deploy.specs import UNSAVED
-from lightning_tricks.networks.weight_files import read_file
+from lightning_tricks.storage.specs import UNSAVED
+from lightning_tricks.storage.weight_files import read_file
 from lightning_tricks.tasks.task import FORMAT_KEY, FORMAT_VERSION
 
 CONFIG_KEY = "run_config"

@@ -6,11 +6,12 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
-from lightning_tricks.analysis.spectra import layer_weights, plot_spectra, top_singular_values
+from lightning_tricks.analysis.spectra import layer_weights, top_singular_values
 from lightning_tricks.callbacks.steps import Periodic
-from lightning_tricks.layers.names import Patterns, plain_name, select_modules
-from lightning_tricks.optim import shards
+from lightning_tricks.core import shards
+from lightning_tricks.core.names import Patterns, plain_name, select_modules
 from lightning_tricks.reporting import publish_figure
+from lightning_tricks.reporting.spectrum_plots import plot_spectra
 
 MAX_RECORDS = 256
 

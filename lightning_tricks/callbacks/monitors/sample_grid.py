@@ -6,11 +6,11 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_tricks.analysis.sampling import Sampler, check_truncation, to_bytes
-from lightning_tricks.callbacks.serving import averagers
+from lightning_tricks.callbacks.averaging.serving import averagers
 from lightning_tricks.callbacks.steps import Periodic
-from lightning_tricks.layers.names import select_modules
-from lightning_tricks.layers.preserve import preserved_rng
-from lightning_tricks.optim import shards
+from lightning_tricks.core import shards
+from lightning_tricks.core.names import select_modules
+from lightning_tricks.core.preserve import preserved_rng
 from lightning_tricks.reporting import publish_figure
 from lightning_tricks.reporting.image_plots import plot_image_rows
 

@@ -9,8 +9,8 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from lightning_tricks.callbacks.base import STATE_VERSION, Callback, check_version
+from lightning_tricks.core.ranks import from_all_ranks
 from lightning_tricks.layers.gating import find_gates, recorded_decisions
-from lightning_tricks.optim.ranks import from_all_ranks
 from lightning_tricks.reporting import publish_figure
 from lightning_tricks.reporting.gate_plots import (
     plot_blocks_used,

@@ -5,10 +5,10 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_tricks.callbacks.averaging import WeightAverage
+from lightning_tricks.callbacks.averaging.base import WeightAverage
 from lightning_tricks.callbacks.progress import Start, epoch_position, is_past
 from lightning_tricks.callbacks.rates import RateCallback
-from lightning_tricks.layers.names import Patterns
+from lightning_tricks.core.names import Patterns
 from lightning_tricks.optim.schedules import swa_rate
 
 

@@ -8,11 +8,11 @@ import torch
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
+from lightning_tricks.callbacks.averaging.swa import SWA
 from lightning_tricks.callbacks.progress import Start
-from lightning_tricks.callbacks.swa import SWA
-from lightning_tricks.layers.names import Patterns
-from lightning_tricks.layers.preserve import preserved_buffers_and_modes
-from lightning_tricks.optim import shards
+from lightning_tricks.core import shards
+from lightning_tricks.core.names import Patterns
+from lightning_tricks.core.preserve import preserved_buffers_and_modes
 from lightning_tricks.optim.averaging import add_to_variance_, remove_from_variance_, sample_swag
 
 

@@ -12,9 +12,8 @@ from torch import Tensor
 from lightning_tricks.callbacks.base import STATE_VERSION, check_version, refuse_flat_weights
 from lightning_tricks.callbacks.progress import Start, check_start, run_position
 from lightning_tricks.callbacks.rates import RateCallback
-from lightning_tricks.layers.names import plain_name
-from lightning_tricks.networks.weight_files import write_safetensors
-from lightning_tricks.optim import shards
+from lightning_tricks.core import shards
+from lightning_tricks.core.names import plain_name
 from lightning_tricks.optim.schedules import (
     cycle_bounds,
     snapshot_factor,
@@ -22,7 +21,8 @@ from lightning_tricks.optim.schedules import (
     triangle_turns,
 )
 from lightning_tricks.reporting import run_folder
-from lightning_tricks.reporting.files import claim_folder, replacing
+from lightning_tricks.storage.files import claim_folder, replacing
+from lightning_tricks.storage.weight_files import write_safetensors
 
 
 def find_member(saved: Path, checkpoint: Path) -> Path:

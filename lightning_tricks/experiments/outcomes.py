@@ -18,7 +18,7 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 
 from lightning_tricks.callbacks.base import STATE_VERSION
 from lightning_tricks.data.folders import find_files
-from lightning_tricks.reporting.files import write_json
+from lightning_tricks.storage.files import write_json
 from lightning_tricks.tasks.task import Task
 
 Config = dict[str, Any]

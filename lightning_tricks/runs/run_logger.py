@@ -9,7 +9,7 @@ from typing import Any
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_tricks.reporting.files import write_csv
+from lightning_tricks.storage.files import write_csv
 
 
 class RunLogger(CSVLogger):

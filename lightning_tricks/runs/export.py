@@ -15,13 +15,13 @@ from lightning_tricks.data import DetectionData, ImageData
 from lightning_tricks.data.detection.yolo_txt import read_names
 from lightning_tricks.deploy import load_darknet, save_darknet
 from lightning_tricks.deploy.onnx_files import Decoded, save_onnx
-from lightning_tricks.deploy.specs import UNSAVED
-from lightning_tricks.experiments.building import rebuild
-from lightning_tricks.experiments.checkpoints import read_checkpoint
-from lightning_tricks.experiments.saved_run import SavedRun
 from lightning_tricks.layers import HashedLinear
-from lightning_tricks.networks.weight_files import load_weights, write_safetensors
-from lightning_tricks.reporting.files import replacing, write_text
+from lightning_tricks.runs.building import rebuild
+from lightning_tricks.runs.checkpoints import read_checkpoint
+from lightning_tricks.runs.saved_run import SavedRun
+from lightning_tricks.storage.files import replacing, write_text
+from lightning_tricks.storage.specs import UNSAVED
+from lightning_tricks.storage.weight_files import load_weights, write_safetensors
 from lightning_tricks.tasks import GAN, AdaNetClassifier, Detector
 from lightning_tricks.tasks.task import Task
 

@@ -1,0 +1,1 @@
+"""Averages and ensembles of the weights that a run passes through."""

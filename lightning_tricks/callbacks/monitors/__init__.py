@@ -1,0 +1,1 @@
+"""Callbacks that measure and draw, and leave training as it is."""

@@ -1,0 +1,1 @@
+"""Facts about any module or device: names, generators, ranks, shards and precision."""

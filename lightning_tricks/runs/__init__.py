@@ -1,0 +1,1 @@
+"""One run: its folder, starting, resuming, opening, predicting and exporting."""

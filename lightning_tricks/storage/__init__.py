@@ -1,0 +1,1 @@
+"""Files and stored descriptions: atomic writes, versions, and what may be built."""
