@@ -10,7 +10,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import pytest
 import torch
 
-from lightning_tricks.cli.process import LIGHTNING_PACKAGES
+from lightning_tricks.core.namespaces import LIGHTNING_PACKAGES
 from tests.helpers import REPOSITORY
 
 

@@ -12,9 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from lightning_tricks.callbacks.base import (
-    STATE_VERSION,
-    Callback,
-    check_version,
+    Stateful,
     pending_scaler,
     refuse_flat_weights,
 )
@@ -30,7 +28,7 @@ MODES = {
 }
 
 
-class GradientClipping(Callback):
+class GradientClipping(Stateful):
     """Clip gradients before each optimizer step, and skip a step whose gradient is not finite.
 
     Logs `grad/norm` (before clipping), `grad/clipped` (the share of steps, elements, parameters
@@ -179,9 +177,8 @@ class GradientClipping(Callback):
                 "skipped. Look for NaN in the data or the loss, or lower the learning rate."
             )
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION, "skipped": dict(self.skipped)}
+    def saved_state(self) -> dict[str, Any]:
+        return {"skipped": dict(self.skipped)}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_version(state_dict)
-        self.skipped = dict(state_dict["skipped"])
+    def restore_state(self, state: dict[str, Any]) -> None:
+        self.skipped = dict(state["skipped"])

@@ -85,9 +85,9 @@ class ElasticAveraging(WeightAverage):
             middle.add_(part.view(gap.shape), alpha=self.strength)
         self.count, self._stale = self.count + 1, True
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"batches": self._batches} | super().state_dict()
+    def saved_state(self) -> dict[str, Any]:
+        return {"batches": self._batches} | super().saved_state()
 
-    def restore_state(self, state: dict[str, Any]) -> None:
-        super().restore_state(state)
+    def restore_average(self, state: dict[str, Any]) -> None:
+        super().restore_average(state)
         self._batches = state["batches"]

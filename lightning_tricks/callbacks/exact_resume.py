@@ -5,9 +5,10 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import CombinedLoader
 
-from lightning_tricks.callbacks.base import STATE_VERSION, Callback, check_version
+from lightning_tricks.callbacks.base import Callback
 from lightning_tricks.core.preserve import RandomState, rng_state, set_rng_state
 from lightning_tricks.core.ranks import from_all_ranks
+from lightning_tricks.storage.formats import FORMAT_VERSION, require_known_version
 
 KEY = "lightning_tricks_resume"
 
@@ -71,14 +72,15 @@ class ExactResume(Callback):
         began = [loader.epoch_rng for loader in self._loaders(trainer)]
         own = {"rng": rng_state(pl_module.device), "epoch_rng": began, "batches": self._batches}
         checkpoint[KEY] = {
-            "version": STATE_VERSION,
+            "version": FORMAT_VERSION,
             "ranks": from_all_ranks(own, trainer.world_size),
         }
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        super().on_load_checkpoint(trainer, pl_module, checkpoint)
         if trainer.state.fn == "fit" and (saved := checkpoint.get(KEY)):
-            check_version(saved)
+            require_known_version(saved["version"])
             if len(saved["ranks"]) == trainer.world_size:
                 self._pending = saved["ranks"][trainer.global_rank] | {"epoch": checkpoint["epoch"]}

@@ -10,9 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_tricks.callbacks.base import (
-    STATE_VERSION,
-    Callback,
-    check_version,
+    Stateful,
     refuse_flat_weights,
 )
 from lightning_tricks.core import shards
@@ -22,7 +20,7 @@ from lightning_tricks.optim import kronecker
 MAX_FACTOR = 5000
 
 
-class NaturalGradient(Callback):
+class NaturalGradient(Stateful):
     """Multiply each layer's gradient by the inverses of two factors of its Fisher matrix (K-FAC).
 
     The factors are running second moments of the layer's inputs and of the gradients at its
@@ -142,9 +140,8 @@ class NaturalGradient(Callback):
             if p.grad is not None:
                 shards.local(p.grad).copy_(shards.to_local(block.reshape(p.shape), p))
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION, "steps": self.steps, "factors": self.factors}
+    def saved_state(self) -> dict[str, Any]:
+        return {"steps": self.steps, "factors": self.factors}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_version(state_dict)
-        self.steps, self.factors, self._inverses = state_dict["steps"], state_dict["factors"], {}
+    def restore_state(self, state: dict[str, Any]) -> None:
+        self.steps, self.factors, self._inverses = state["steps"], state["factors"], {}

@@ -5,6 +5,8 @@ import math
 from lightning.pytorch import Trainer
 
 Start = int | float
+#: How much of a run is done and how long it is, in the same unit.
+Clock = tuple[float, int]
 
 
 def check_start(start: Start) -> Start:
@@ -22,19 +24,33 @@ def require_length(trainer: Trainer, who: str) -> None:
         raise ValueError(f"{who} needs the length of the run. Set max_epochs or max_steps.")
 
 
-def run_fraction(trainer: Trainer, epochs_done: float) -> float:
-    """Return the share of the run that is over, by whichever of its limits is nearer."""
+def _clocks(trainer: Trainer, epochs: float) -> list[Clock]:
     # max_steps limits global_step, so their ratio is right for any number of optimizers.
-    limits = (epochs_done, trainer.max_epochs or 0), (trainer.global_step, trainer.max_steps)
-    return max((done / limit for done, limit in limits if limit > 0), default=0.0)
+    limits = (epochs, trainer.max_epochs or 0), (trainer.global_step, trainer.max_steps)
+    return [(done, length) for done, length in limits if length > 0]
 
 
-def is_past(start: Start, trainer: Trainer, epochs_done: float) -> bool:
-    """Tell whether the work that ends at `epochs_done` lies after `start`."""
+def _mark(fraction: float, length: int) -> float:
+    # The margin keeps rounding from counting the work that ends exactly on the start.
+    return fraction * length + 1e-9
+
+
+def is_past(start: Start, trainer: Trainer, epochs_done: float, steps: Clock | None = None) -> bool:
+    """Tell whether the work that ends at `epochs_done`, or else at `steps`, lies after `start`."""
     if isinstance(start, int):
         return trainer.current_epoch >= start
-    # The margin keeps rounding from counting the step that ends exactly on the start.
-    return start == 0 or run_fraction(trainer, epochs_done) > start + 1e-12
+    clocks = [steps] if steps else _clocks(trainer, epochs_done)
+    return start == 0 or any(done > _mark(start, length) for done, length in clocks)
+
+
+def share_of_wait(start: Start, trainer: Trainer) -> float:
+    """Return how much of the way to `start` is over: 1 or more from the work that is past it."""
+    if isinstance(start, int) or start == 0:
+        waits = [(float(trainer.current_epoch), int(start))]
+    else:
+        clocks = _clocks(trainer, trainer.current_epoch)
+        waits = [(done, int(_mark(start, length))) for done, length in clocks]
+    return max(done / wait if wait else 1.0 for done, wait in waits)
 
 
 def epochs_done(trainer: Trainer, batches: int) -> float:

@@ -16,7 +16,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
-from lightning_tricks.core.preserve import preserved_attributes, preserved_rng
+from lightning_tricks.core.preserve import preserved_attributes, preserved_rng, seed_generators
 
 # A loader without a length may never end.
 UNSIZED_BATCHES = 1000
@@ -88,6 +88,23 @@ def replay_training(
             batch = _prepared(trainer, pl_module, batch)
             with trainer.precision_plugin.train_step_context(), suppress(_StepDoneError):
                 pl_module.training_step(batch, *[index] * takes_index)
+
+
+@contextmanager
+def training_batches(trainer: Trainer, pl_module: LightningModule) -> Iterator[Iterator[Any]]:
+    """Lend the training batches as the step gets them, without a trace on the run.
+
+    They are the same at every call, so what is fitted to them needs no place in a checkpoint.
+    """
+    given = trainer.train_dataloader
+    loaders = CombinedLoader(given).flattened
+    with preserved_rng(pl_module.device), _undisturbed(loaders):
+        seed_generators(0)
+        for loader in loaders:
+            if hasattr(loader, "resume_at"):
+                loader.resume_at = None
+        batches = _one_epoch(trainer, CombinedLoader(given, "max_size_cycle"), None)
+        yield (_prepared(trainer, pl_module, batch) for batch in batches)
 
 
 def _one_epoch(trainer: Trainer, loader: CombinedLoader, max_batches: int | None) -> Iterator[Any]:

@@ -6,7 +6,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from lightning_tricks.callbacks.base import STATE_VERSION, Callback, check_version
+from lightning_tricks.callbacks.base import Callback, Stateful
 
 
 class StepWatcher(Callback):
@@ -42,7 +42,7 @@ class StepWatcher(Callback):
         self.stepped = False
 
 
-class Periodic(StepWatcher):
+class Periodic(StepWatcher, Stateful):
     """Calls `act` after every so many steps."""
 
     def __init__(self, every_n_steps: int) -> None:
@@ -62,9 +62,8 @@ class Periodic(StepWatcher):
         if self.stepped and self.steps % self.every_n_steps == 0:
             self.act(trainer, pl_module)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION, "steps": self.steps}
+    def saved_state(self) -> dict[str, Any]:
+        return {"steps": self.steps}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_version(state_dict)
-        self.steps = state_dict["steps"]
+    def restore_state(self, state: dict[str, Any]) -> None:
+        self.steps = state["steps"]

@@ -9,15 +9,10 @@ from collections.abc import Sequence
 
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
+from lightning_tricks.core.namespaces import LIGHTNING_PACKAGES
 from lightning_tricks.storage.trust import TRUST_VARIABLE
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
-LIGHTNING_PACKAGES = (
-    "lightning.pytorch",
-    "lightning.fabric",
-    "pytorch_lightning",
-    "lightning_fabric",
-)
 
 
 def keep_freed_memory() -> None:

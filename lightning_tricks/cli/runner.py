@@ -11,8 +11,8 @@ from lightning.pytorch import Callback, Trainer
 
 from lightning_tricks.cli.arguments import flag_values, with_config_paths
 from lightning_tricks.cli.lightning_cli import TricksCLI
-from lightning_tricks.cli.process import LIGHTNING_PACKAGES
 from lightning_tricks.cli.run_folder import run_name
+from lightning_tricks.core.namespaces import LIGHTNING_PACKAGES
 from lightning_tricks.experiments.outcomes import Built, Config
 from lightning_tricks.runs.building import DataCache
 

@@ -30,6 +30,13 @@ def set_rng_state(state: RandomState, device: torch.device) -> None:
         torch.get_device_module(device).set_rng_state(state[device.type].cpu().clone(), device)
 
 
+def seed_generators(seed: int) -> None:
+    """Seed Python, NumPy and torch. Unlike `seed_everything`, this prints and exports nothing."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
 @contextmanager
 def preserved_rng(device: torch.device) -> Iterator[None]:
     """Restore the global generators, on the CPU and on `device`."""

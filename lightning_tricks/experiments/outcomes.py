@@ -16,7 +16,7 @@ import torch
 from filelock import FileLock
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
-from lightning_tricks.callbacks.base import STATE_VERSION
+from lightning_tricks.callbacks.base import Stateful
 from lightning_tricks.data.folders import find_files
 from lightning_tricks.storage.files import write_json
 from lightning_tricks.tasks.task import Task
@@ -63,7 +63,7 @@ class Outcome:
         return math.nan if value is None else value
 
 
-class Referee(Callback):
+class Referee(Stateful):
     """Times a run, and stops it once its weights are no longer finite."""
 
     def __init__(self) -> None:
@@ -103,11 +103,11 @@ class Referee(Callback):
         self.check(pl_module)
         self.outcome.diverged |= isinstance(error, FloatingPointError)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION, "seconds": self.outcome.seconds}
+    def saved_state(self) -> dict[str, Any]:
+        return {"seconds": self.outcome.seconds}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.outcome.seconds = state_dict["seconds"]
+    def restore_state(self, state: dict[str, Any]) -> None:
+        self.outcome.seconds = state["seconds"]
 
 
 def _finite(parameter: torch.Tensor) -> bool:

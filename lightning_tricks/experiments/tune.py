@@ -10,7 +10,7 @@ from typing import Any
 
 import optuna
 import yaml
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from optuna.distributions import (
     BaseDistribution,
     CategoricalDistribution,
@@ -20,7 +20,7 @@ from optuna.distributions import (
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from lightning_tricks.callbacks.base import STATE_VERSION
+from lightning_tricks.callbacks.base import Stateful
 from lightning_tricks.experiments.outcomes import (
     Config,
     Runner,
@@ -86,7 +86,7 @@ def _grid(space: Space) -> list[dict[str, Any]]:
     return [dict(zip(space, point, strict=True)) for point in itertools.product(*axes)]
 
 
-class Pruning(Callback):
+class Pruning(Stateful):
     """Stops a trial whose validation falls behind the median of the earlier ones."""
 
     def __init__(self, trial: optuna.Trial, metric: str, sign: int) -> None:
@@ -101,11 +101,11 @@ class Pruning(Callback):
             if self.trial.should_prune() and not trainer.should_stop:
                 raise optuna.TrialPruned
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION, "validations": self.validations}
+    def saved_state(self) -> dict[str, Any]:
+        return {"validations": self.validations}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.validations = state_dict["validations"]
+    def restore_state(self, state: dict[str, Any]) -> None:
+        self.validations = state["validations"]
 
 
 class Search:

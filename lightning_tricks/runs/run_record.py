@@ -4,9 +4,9 @@ import time
 from typing import Any
 
 import yaml
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
-from lightning_tricks.callbacks.base import STATE_VERSION, check_version
+from lightning_tricks.callbacks.base import Stateful
 from lightning_tricks.reporting import run_folder
 from lightning_tricks.reporting.panels import wandb_loggers
 from lightning_tricks.runs.checkpoints import CONFIG_KEY
@@ -15,7 +15,7 @@ from lightning_tricks.storage.files import write_json, write_text
 from lightning_tricks.tasks.task import FORMAT_KEY, FORMAT_VERSION
 
 
-class RunRecord(Callback):
+class RunRecord(Stateful):
     """Write `config.yaml` and `summary.json`, and put the config into every checkpoint.
 
     It also makes sure that the last step is validated, so that the summary is of the final weights.
@@ -87,10 +87,9 @@ class RunRecord(Callback):
     ) -> None:
         checkpoint |= {CONFIG_KEY: self.config, FORMAT_KEY: FORMAT_VERSION}
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION, "seconds": self.seconds, "metrics": self.metrics}
+    def saved_state(self) -> dict[str, Any]:
+        return {"seconds": self.seconds, "metrics": self.metrics}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_version(state_dict)
+    def restore_state(self, state: dict[str, Any]) -> None:
         if self.resuming:
-            self.earlier_seconds, self.metrics = state_dict["seconds"], state_dict["metrics"]
+            self.earlier_seconds, self.metrics = state["seconds"], state["metrics"]

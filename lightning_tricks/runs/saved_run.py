@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_tricks.callbacks.averaging.snapshots import find_member
-from lightning_tricks.callbacks.base import check_version
 from lightning_tricks.core.hardware import AUTOCAST, autocast, best_device
 from lightning_tricks.core.preserve import preserved_rng
 from lightning_tricks.data import ImageData
@@ -64,8 +63,6 @@ class SavedRun:
         self.states: dict[str, Any] = {
             key: state for key, state in states.items() if "kind" in state
         }
-        for state in self.states.values():
-            check_version(state)
         self._store = WeightStore(self.model)
 
     def load_served(self) -> None:

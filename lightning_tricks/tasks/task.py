@@ -14,13 +14,11 @@ from torch.utils.data import DistributedSampler
 from lightning_tricks.callbacks import ExactResume, LearningCurves
 from lightning_tricks.optim import BurnIn, WarmupDecay
 from lightning_tricks.optim.groups import use_fused_kernels
+from lightning_tricks.storage.formats import FORMAT_KEY, FORMAT_VERSION
 from lightning_tricks.storage.specs import UNSAVED
 from lightning_tricks.storage.trusted_loading import INSTANTIATOR, TrustedLoading
 
 Interval = Literal["step", "epoch"]
-
-# The layout of what a task stores in a checkpoint.
-FORMAT_KEY, FORMAT_VERSION = "lightning_tricks_format", 1
 
 
 class Task(TrustedLoading, LightningModule):

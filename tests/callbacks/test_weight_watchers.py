@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from lightning_tricks.analysis import top_singular_values
-from lightning_tricks.callbacks import OrthogonalRegularization, SpectralMonitor, spectral_monitor
+from lightning_tricks.callbacks import OrthogonalRegularization, SpectralMonitor
+from lightning_tricks.callbacks.monitors import spectral_monitor
 from lightning_tricks.losses import orthogonal_gradient, orthogonal_penalty
 from tests.callbacks import toys
 

@@ -8,19 +8,15 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_tricks.callbacks.averaging.refitting import Refitter
-from lightning_tricks.callbacks.averaging.serving import CheckpointHook, averagers, choose_servers
-from lightning_tricks.callbacks.base import (
-    STATE_VERSION,
-    Callback,
-    check_version,
-    refuse_flat_weights,
-)
+from lightning_tricks.callbacks.averaging.serving import averagers, choose_servers
+from lightning_tricks.callbacks.base import Stateful, refuse_flat_weights
+from lightning_tricks.callbacks.checkpoint_editing import CheckpointEditor
 from lightning_tricks.callbacks.progress import Start, check_start, require_length
 from lightning_tricks.core.names import Patterns, select_modules
 from lightning_tricks.optim.weight_store import WeightStore, checksum
 
 
-class WeightAverage(Callback):
+class WeightAverage(CheckpointEditor, Stateful):
     """Keeps an average and serves it to validation, to checkpoints and after `fit`.
 
     Training and resuming use the raw weights. A subclass decides when to call `add`.
@@ -122,7 +118,7 @@ class WeightAverage(Callback):
         self.refitter = Refitter(pl_module, self.store.modules, self.recompute, self.bn_batches)
         if state := self._pending:
             self._pending = None
-            self.restore_state(state)
+            self.restore_average(state)
 
     def _is_untouched(self, pl_module: LightningModule) -> bool:
         return checksum(pl_module) == self._checksum
@@ -153,7 +149,6 @@ class WeightAverage(Callback):
             servers = choose_servers(trainer, covered)
             for other in covered:
                 other.serves = other in servers
-            CheckpointHook.install(trainer, pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.refitter.check(self.label)
@@ -184,7 +179,7 @@ class WeightAverage(Callback):
         # A resumed run with nothing left to do never reaches on_train_end.
         if self.serves and self.count:
             self._apply()
-        CheckpointHook.remove(pl_module)
+        super().on_fit_end(trainer, pl_module)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._fitting or (self._pending and self._checksum is None):
@@ -199,9 +194,14 @@ class WeightAverage(Callback):
             self.store.restore()
         self.teardown(trainer, pl_module, "fit")
 
-    def put_into_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    @property
+    def served_label(self) -> str | None:
+        """The label, while checkpoints hold this average in place of the raw weights."""
+        return self.label if self._bound and self.serves and self.count else None
+
+    def edit_checkpoint(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         """Make a checkpoint's `state_dict` hold the average, if this one serves."""
-        if not (self._bound and self.serves and self.count):
+        if not self.served_label:
             return
         if self._stale:
             self._apply()
@@ -210,16 +210,16 @@ class WeightAverage(Callback):
                 checkpoint["callbacks"][self.state_key] = self.state_dict()
         self.store.substitute(checkpoint["state_dict"])
 
-    def state_dict(self) -> dict[str, Any]:
+    def saved_state(self) -> dict[str, Any]:
         if self._pending:
             return self._pending
-        state = {
-            "version": STATE_VERSION,
+        state: dict[str, Any] = {
             "kind": type(self).__name__,
             "part": self.part if isinstance(self.part, str | None) else list(self.part),
             "count": self.count,
             "stale": self._stale,
             "recompute": self.recompute,
+            "bn_batches": self.bn_batches,
         }
         if self.count:
             store = self.store
@@ -232,6 +232,7 @@ class WeightAverage(Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        super().on_load_checkpoint(trainer, pl_module, checkpoint)
         started = self._fitting and trainer.strategy.restore_checkpoint_after_setup
         self.reset()
         self._module, self._bound = pl_module, started
@@ -243,14 +244,14 @@ class WeightAverage(Callback):
                 if key not in claimed and all(state.get(k) == own[k] for k in ("kind", "part")):
                     self.load_state_dict(state)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_version(state_dict)
-        if self._bound:
-            self.restore_state(state_dict)
-        else:
-            self._pending, self.count = state_dict, state_dict["count"]
-
     def restore_state(self, state: dict[str, Any]) -> None:
+        if self._bound:
+            self.restore_average(state)
+        else:
+            self._pending = state
+            self.count = state["count"]
+
+    def restore_average(self, state: dict[str, Any]) -> None:
         """Take over a saved state, once the module is on its device."""
         self.count, self._stale = state["count"], state["stale"]
         if self.count:

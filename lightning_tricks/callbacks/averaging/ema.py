@@ -73,9 +73,9 @@ class EMA(StepWatcher, WeightAverage):
                 )
             self._steps += 1
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"steps": self._steps} | super().state_dict()
+    def saved_state(self) -> dict[str, Any]:
+        return {"steps": self._steps} | super().saved_state()
 
-    def restore_state(self, state: dict[str, Any]) -> None:
-        super().restore_state(state)
+    def restore_average(self, state: dict[str, Any]) -> None:
+        super().restore_average(state)
         self._steps = state["steps"]

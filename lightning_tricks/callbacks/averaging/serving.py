@@ -1,8 +1,8 @@
-"""Which average serves, and how it gets into every checkpoint."""
+"""Which average serves."""
 
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_tricks.core.namespaces import has_class
@@ -41,40 +41,3 @@ def choose_servers(trainer: Trainer, covered: dict[Any, set[str]]) -> list[Any]:
             f"{', '.join(server.label for server in servers)}. Only recorded: {', '.join(others)}."
         )
     return servers
-
-
-class CheckpointHook:
-    """Stands in front of a module's `on_save_checkpoint` during one Trainer's fit.
-
-    That is the only hook that Lightning calls for a weights-only checkpoint.
-    """
-
-    def __init__(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.trainer, self.pl_module = trainer, pl_module
-        self.shadowed = vars(pl_module).get("on_save_checkpoint")
-
-    @classmethod
-    def install(cls, trainer: Trainer, pl_module: LightningModule) -> None:
-        cls.remove(pl_module)
-        vars(pl_module)["on_save_checkpoint"] = cls(trainer, pl_module)
-
-    @classmethod
-    def remove(cls, pl_module: LightningModule) -> None:
-        if isinstance(hook := vars(pl_module).get("on_save_checkpoint"), cls):
-            del vars(pl_module)["on_save_checkpoint"]
-            if hook.shadowed:
-                vars(pl_module)["on_save_checkpoint"] = hook.shadowed
-
-    def __call__(self, checkpoint: dict[str, Any]) -> None:
-        # After a crash the hook stays for a last checkpoint, but must not serve another Trainer.
-        if self.trainer is not None and self.pl_module.trainer is self.trainer:
-            for averager in averagers(self.trainer):
-                averager.put_into_checkpoint(checkpoint)
-        if self.shadowed:
-            self.shadowed(checkpoint)
-        else:
-            type(self.pl_module).on_save_checkpoint(self.pl_module, checkpoint)
-
-    def __getstate__(self) -> dict[str, Any]:
-        # A copy of the module must not drag the Trainer along.
-        return vars(self) | {"trainer": None}

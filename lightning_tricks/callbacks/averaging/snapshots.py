@@ -9,8 +9,8 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lightning_tricks.callbacks.base import STATE_VERSION, check_version, refuse_flat_weights
-from lightning_tricks.callbacks.progress import Start, check_start, run_position
+from lightning_tricks.callbacks.base import Stateful, refuse_flat_weights
+from lightning_tricks.callbacks.progress import Start, check_start, is_past, run_position
 from lightning_tricks.callbacks.rates import RateCallback
 from lightning_tricks.core import shards
 from lightning_tricks.core.names import plain_name
@@ -33,7 +33,7 @@ def find_member(saved: Path, checkpoint: Path) -> Path:
     return next(filter(Path.exists, nearby), saved)
 
 
-class MemberCollector(RateCallback):
+class MemberCollector(RateCallback, Stateful):
     """Saves the module's raw weights as safetensors when the run passes certain steps.
 
     Attributes:
@@ -113,13 +113,12 @@ class MemberCollector(RateCallback):
         trainer.strategy.barrier()
         self.members.append(path)
 
-    def state_dict(self) -> dict[str, Any]:
+    def saved_state(self) -> dict[str, Any]:
         members = [str(path) for path in self.members]
-        return {"version": STATE_VERSION, "kind": type(self).__name__, "members": members}
+        return {"kind": type(self).__name__, "members": members}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_version(state_dict)
-        self.members = [Path(path) for path in state_dict["members"]]
+    def restore_state(self, state: dict[str, Any]) -> None:
+        self.members = [Path(path) for path in state["members"]]
 
 
 class SnapshotEnsemble(MemberCollector):
@@ -201,12 +200,7 @@ class FastGeometricEnsemble(MemberCollector):
     def rate(self, trainer: Trainer, batch_idx: int, initial: float) -> float | None:
         step, total = self.position(trainer, batch_idx)
         if self._first_step is None:
-            by_epoch = isinstance(self.start, int)
-            if (
-                trainer.current_epoch < self.start
-                if by_epoch
-                else step < int(self.start * total + 1e-9)
-            ):
+            if not is_past(self.start, trainer, trainer.current_epoch, steps=(step + 1, total)):
                 return None
             self._first_step = step
         high = self.lr_max or initial / 2
@@ -223,9 +217,9 @@ class FastGeometricEnsemble(MemberCollector):
                 f"start={self.start}."
             )
 
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"first_step": self._first_step}
+    def saved_state(self) -> dict[str, Any]:
+        return super().saved_state() | {"first_step": self._first_step}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        self._first_step = state_dict["first_step"]
+    def restore_state(self, state: dict[str, Any]) -> None:
+        super().restore_state(state)
+        self._first_step = state["first_step"]

@@ -6,7 +6,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_tricks.callbacks.averaging.base import WeightAverage
-from lightning_tricks.callbacks.progress import Start, epoch_position, is_past
+from lightning_tricks.callbacks.progress import Start, epoch_position, is_past, share_of_wait
 from lightning_tricks.callbacks.rates import RateCallback
 from lightning_tricks.core.names import Patterns
 from lightning_tricks.optim.schedules import swa_rate
@@ -54,22 +54,11 @@ class SWA(RateCallback, WeightAverage):
 
     def rate(self, trainer: Trainer, batch_idx: int, initial: float) -> float:
         assert self.lr is not None
-        progress = self._progress_to_start(trainer)
+        progress = share_of_wait(self.start, trainer)
         if self.lr_min is None or progress < 1:
             return swa_rate(progress, initial, self.lr)
         done, steps = epoch_position(trainer, batch_idx)
         return self.lr + (self.lr_min - self.lr) * (done + 1) / steps
-
-    def _progress_to_start(self, trainer: Trainer) -> float:
-        if isinstance(self.start, int) or self.start == 0:
-            marks: list[tuple[int, float]] = [(trainer.current_epoch, self.start)]
-        else:
-            limits = (
-                (trainer.current_epoch, trainer.max_epochs or 0),
-                (trainer.global_step, trainer.max_steps),
-            )
-            marks = [(done, int(self.start * limit + 1e-9)) for done, limit in limits if limit > 0]
-        return max(done / mark if mark else 1.0 for done, mark in marks)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
@@ -118,9 +107,9 @@ class SWA(RateCallback, WeightAverage):
             self.store.move_towards_live(self.store.parameters, -1 / self.count)
         self._stale = True
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"last_epoch": self._last_epoch} | super().state_dict()
+    def saved_state(self) -> dict[str, Any]:
+        return {"last_epoch": self._last_epoch} | super().saved_state()
 
-    def restore_state(self, state: dict[str, Any]) -> None:
-        super().restore_state(state)
+    def restore_average(self, state: dict[str, Any]) -> None:
+        super().restore_average(state)
         self._last_epoch = state["last_epoch"]

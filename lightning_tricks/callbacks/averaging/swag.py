@@ -8,12 +8,13 @@ import torch
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
+from lightning_tricks.callbacks.averaging.stored import StoredAverage
 from lightning_tricks.callbacks.averaging.swa import SWA
 from lightning_tricks.callbacks.progress import Start
 from lightning_tricks.core import shards
 from lightning_tricks.core.names import Patterns
 from lightning_tricks.core.preserve import preserved_buffers_and_modes
-from lightning_tricks.optim.averaging import add_to_variance_, remove_from_variance_, sample_swag
+from lightning_tricks.optim.averaging import add_to_variance_, remove_from_variance_
 
 
 class SWAG(SWA):
@@ -79,10 +80,7 @@ class SWAG(SWA):
     def sample(self, generator: torch.Generator | None = None) -> dict[str, Tensor]:
         """Draw the covered parameters, by name. Sharded ranks need equally seeded generators."""
         self._require_average()
-        state = self.state_dict()
-        return sample_swag(
-            state["average"], state["variance"], state["deviations"], self.scale, generator
-        )
+        return StoredAverage(self.state_dict() | {"scale": self.scale}).sample(generator)
 
     @contextmanager
     def sampled(self, generator: torch.Generator | None = None) -> Iterator[None]:
@@ -127,15 +125,15 @@ class SWAG(SWA):
                 total = total + torch.cat(logits).float().softmax(1).cpu()
         return total / samples
 
-    def state_dict(self) -> dict[str, Any]:
-        state = super().state_dict()
+    def saved_state(self) -> dict[str, Any]:
+        state = super().saved_state()
         if self.count and "variance" not in state:
             state["variance"] = self.store.gathered(self._variance)
             state["deviations"] = [self.store.gathered(column) for column in self._deviations]
             state["scale"] = self.scale
         return state
 
-    def restore_state(self, state: dict[str, Any]) -> None:
-        super().restore_state(state)
+    def restore_average(self, state: dict[str, Any]) -> None:
+        super().restore_average(state)
         self._variance = self.store.scattered(state.get("variance", {}))
         self._deviations = [self.store.scattered(column) for column in state.get("deviations", [])]

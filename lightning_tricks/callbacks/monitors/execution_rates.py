@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lightning_tricks.callbacks.base import STATE_VERSION, Callback, check_version
+from lightning_tricks.callbacks.base import Stateful
 from lightning_tricks.core.ranks import from_all_ranks
 from lightning_tricks.layers.gating import find_gates, recorded_decisions
 from lightning_tricks.reporting import publish_figure
@@ -20,7 +20,7 @@ from lightning_tricks.reporting.gate_plots import (
 from lightning_tricks.reporting.panels import publish_table
 
 
-class ExecutionRates(Callback):
+class ExecutionRates(Stateful):
     """Draw the figures of arXiv 1711.11503 from the validation or test batches.
 
     They are `execution_by_class`, `execution_by_epoch` and `blocks_used`, drawn at the end of a
@@ -98,9 +98,8 @@ class ExecutionRates(Callback):
         publish_table(trainer, f"{prefix}execution_rates", columns, rows)
         publish_figure(trainer, f"{prefix}blocks_used", plot_blocks_used(decisions))
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION, "history": self.history}
+    def saved_state(self) -> dict[str, Any]:
+        return {"history": self.history}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_version(state_dict)
-        self.history = state_dict["history"]
+    def restore_state(self, state: dict[str, Any]) -> None:
+        self.history = state["history"]

@@ -6,14 +6,14 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_tricks.callbacks.base import STATE_VERSION, Callback, check_version
+from lightning_tricks.callbacks.base import Stateful
 from lightning_tricks.reporting import publish_figure
 from lightning_tricks.reporting.plots import Curve, plot_curves
 
 REDRAW_SECONDS = 60
 
 
-class LearningCurves(Callback):
+class LearningCurves(Stateful):
     """Draw every metric logged as `train/<name>` or `val/<name>` against the epoch.
 
     The figure, `learning_curves`, is redrawn about once a minute and at the end.
@@ -49,9 +49,8 @@ class LearningCurves(Callback):
             publish_figure(trainer, "learning_curves", plot_curves(panels, "epoch"))
         self._drawn_at = time.monotonic()
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION, "history": self.history}
+    def saved_state(self) -> dict[str, Any]:
+        return {"history": self.history}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_version(state_dict)
-        self.history = state_dict["history"]
+    def restore_state(self, state: dict[str, Any]) -> None:
+        self.history = state["history"]

@@ -81,9 +81,9 @@ class SpectralMonitor(Periodic):
         if trainer.is_global_zero and self.history[self.steps]:
             publish_figure(trainer, "singular_values", plot_spectra(self.history))
 
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"history": self.history}
+    def saved_state(self) -> dict[str, Any]:
+        return super().saved_state() | {"history": self.history}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        self.history = dict(state_dict["history"])
+    def restore_state(self, state: dict[str, Any]) -> None:
+        super().restore_state(state)
+        self.history = dict(state["history"])
