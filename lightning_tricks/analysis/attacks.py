@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
+from lightning_tricks.core.pixels import to_bytes
 from lightning_tricks.core.preserve import preserved_buffers_and_modes
 from lightning_tricks.layers.gating import recorded_decisions
 
@@ -88,7 +89,7 @@ def gradient_sign(network: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
 def jpeg(pixels: Tensor, quality: int) -> Tensor:
     """Compress and decode a batch of grey or RGB images in [0, 1]."""
     decoded = []
-    for image in (pixels * 255).round().byte().permute(0, 2, 3, 1).squeeze(3).cpu().numpy():
+    for image in to_bytes(pixels).permute(0, 2, 3, 1).squeeze(3).cpu().numpy():
         file = io.BytesIO()
         Image.fromarray(image).save(file, "JPEG", quality=quality)
         decoded.append(np.atleast_3d(np.asarray(Image.open(file))))

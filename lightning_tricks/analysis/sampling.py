@@ -43,11 +43,6 @@ def seeded_noise(seeds: Iterable[int], size: int, truncation: float | None = Non
     return truncate(torch.stack(rows), truncation)
 
 
-def to_bytes(images: Tensor) -> Tensor:
-    """Convert pixels from [-1, 1] to uint8."""
-    return (images.float().nan_to_num() * 127.5 + 127.5).round_().clamp_(0, 255).to(torch.uint8)
-
-
 @dataclass
 class Sampler:
     """Runs a generator with standing statistics.

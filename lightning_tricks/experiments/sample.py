@@ -13,8 +13,9 @@ from PIL import Image
 from torch import Tensor
 
 from lightning_tricks.analysis.extractors import load_extractor
-from lightning_tricks.analysis.sampling import BATCH, Sampler, seeded_noise, to_bytes
+from lightning_tricks.analysis.sampling import BATCH, Sampler, seeded_noise
 from lightning_tricks.core.hardware import autocast, best_device, fastest_dtype
+from lightning_tricks.core.pixels import to_bytes
 from lightning_tricks.core.progress import progress
 from lightning_tricks.data import ImageData
 from lightning_tricks.deploy import freeze
@@ -84,7 +85,7 @@ class SavedGenerator:
         noise = seeded_noise(list(seeds) * len(labels), self.sampler.noise_size, truncation)
         with self.frozen(truncation, len(noise)) as sampler:
             images = sampler.generate(noise, repeated)
-        return to_bytes(images).unflatten(0, (len(labels), -1)).cpu()
+        return to_bytes(images, black=-1).unflatten(0, (len(labels), -1)).cpu()
 
     def interpolation(
         self, labels: Sequence[int], seeds: Sequence[int], steps: int, truncation: float | None
@@ -104,7 +105,7 @@ class SavedGenerator:
                     mixed = classes[first].lerp(classes[second], shares)
                     given = torch.tensor([first] * steps) if first == second else mixed
                     rows.append(sampler.generate(start.lerp(end, shares), given))
-        return to_bytes(torch.stack(rows)).cpu()
+        return to_bytes(torch.stack(rows), black=-1).cpu()
 
     def write_files(
         self, labels: Sequence[int], seeds: Sequence[int], truncation: float | None, folder: Path
@@ -117,7 +118,9 @@ class SavedGenerator:
         with self.frozen(truncation, len(labels) * len(seeds)) as sampler:
             for label, some in progress(jobs, "Sampling"):
                 noise = seeded_noise(some, self.sampler.noise_size, truncation)
-                images = to_bytes(sampler.generate(noise, torch.tensor([label] * len(some))))
+                images = to_bytes(
+                    sampler.generate(noise, torch.tensor([label] * len(some))), black=-1
+                )
                 place = folder / file_name(f"{label}_{self.class_names[label]}")
                 for seed, pixels in zip(some, images.permute(0, 2, 3, 1).cpu(), strict=True):
                     with replacing(place / f"seed_{seed}{suffix}.png") as temporary:

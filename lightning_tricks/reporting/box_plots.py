@@ -9,6 +9,7 @@ from matplotlib.font_manager import findfont
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
+from lightning_tricks.core.pixels import to_bytes
 from lightning_tricks.layers.detections import Boxes, confident
 from lightning_tricks.reporting.image_plots import plot_image_rows
 from lightning_tricks.reporting.plots import plot_curves
@@ -47,7 +48,7 @@ def plot_boxed_images(
     cells, (height, width) = [], images[0].shape[1:]
     zoom = max(1, CELL // max(height, width))
     for pixels, found, true in zip(images, detections, truths, strict=False):
-        values = pixels.clamp(0, 1).mul(255).byte().expand(3, -1, -1).permute(1, 2, 0)
+        values = to_bytes(pixels).expand(3, -1, -1).permute(1, 2, 0)
         image = Image.fromarray(values.numpy()).resize((width * zoom, height * zoom))
         scale = pixels.new_tensor([width / pixels.shape[2], height / pixels.shape[1]] * 2) * zoom
         for boxes, colour in (

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lightning_tricks.core.pixels import to_bytes
 from lightning_tricks.reporting.plots import literal
 
 DPI, MIN_CELL, GAP = 100, 64, 2
@@ -47,4 +48,4 @@ def plot_units(patches: Tensor, drops: Tensor, fields: Tensor, titles: Sequence[
     lit = patches.clamp(0, 1) * (0.3 + 0.7 * (2 * shares[:, :, None]).clamp_max(1))
     peaks = fields.amax((1, 2), keepdim=True).clamp_min(1e-12)
     cells = torch.cat([lit, (fields / peaks)[:, None, None].expand_as(lit[:, :1])], 1)
-    return plot_image_rows(cells.mul(255).byte().numpy(), titles, [""] * lit.shape[1] + ["field"])
+    return plot_image_rows(to_bytes(cells).numpy(), titles, [""] * lit.shape[1] + ["field"])

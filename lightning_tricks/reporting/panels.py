@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_tricks.core.namespaces import has_class
+from lightning_tricks.core.pixels import to_bytes
 from lightning_tricks.layers.detections import Boxes, confident
 from lightning_tricks.reporting.plots import Curve
 
@@ -59,9 +60,7 @@ def publish_boxes(
         return {"box_data": items, "class_labels": dict(enumerate(classes))}
 
     for logger in wandb_loggers(trainer):
-        pixels = [
-            x.clamp(0, 1).mul(255).byte().expand(3, -1, -1).permute(1, 2, 0).numpy() for x in images
-        ]
+        pixels = [to_bytes(x).expand(3, -1, -1).permute(1, 2, 0).numpy() for x in images]
         boxes = [
             {"found": overlay(confident(found)), "true": overlay(true)}
             for found, true in pairs[: len(images)]

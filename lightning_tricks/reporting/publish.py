@@ -9,9 +9,13 @@ from PIL import Image
 
 from lightning_tricks.core.namespaces import has_class
 from lightning_tricks.storage.files import replacing
+from lightning_tricks.storage.paths import as_path
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
+
+#: Marks our figures, so that a later command can tell them from a user's pictures.
+SOFTWARE = "lightning_tricks"
 
 
 def run_folder(trainer: "Trainer") -> Path:
@@ -21,14 +25,14 @@ def run_folder(trainer: "Trainer") -> Path:
     """
     logger = trainer.logger
     if logger is None:
-        return Path(trainer.default_root_dir)
+        return as_path(trainer.default_root_dir)
     version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
-    return Path(logger.save_dir or trainer.default_root_dir, str(logger.name), version)
+    return as_path(logger.save_dir or trainer.default_root_dir) / str(logger.name) / version
 
 
 def save_figure(figure: Figure, path: Path) -> None:
     with replacing(path) as temporary:
-        figure.savefig(temporary, format="png")
+        figure.savefig(temporary, format="png", metadata={"Software": SOFTWARE})
 
 
 def publish_figure(trainer: "Trainer", name: str, figure: Figure, key: str | None = None) -> None:
@@ -42,10 +46,13 @@ def publish_figure(trainer: "Trainer", name: str, figure: Figure, key: str | Non
     save_figure(figure, path)
     for logger in trainer.loggers:
         if has_class(logger, "WandbLogger"):
-            logger.log_image(f"figures/{key or name}", [str(path)])  # type: ignore[attr-defined]
+            logger.log_image(f"figures/{key or name}", [_pixels(path)])  # type: ignore[attr-defined]
         elif has_class(logger, "TensorBoardLogger"):
-            with Image.open(path) as image:
-                pixels = np.asarray(image.convert("RGB"))
             logger.experiment.add_image(  # type: ignore[attr-defined]
-                f"figures/{key or name}", pixels, trainer.global_step, dataformats="HWC"
+                f"figures/{key or name}", _pixels(path), trainer.global_step, dataformats="HWC"
             )
+
+
+def _pixels(path: Path) -> np.ndarray:
+    with path.open("rb") as file, Image.open(file) as image:
+        return np.asarray(image.convert("RGB"))

@@ -5,19 +5,30 @@ import json
 import math
 import os
 import re
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from lightning_tricks.storage.paths import as_path, is_remote
+
 FORMULA = re.compile(r"(?![+-]?(\d+(\.\d+)?(e[+-]?\d+)?|inf)$)[=+\-@\t\r]")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path, which takes the place of `path` once it is written."""
+    """Yield a temporary local path, which takes the place of `path` once it is written."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    if is_remote(path):
+        with tempfile.TemporaryDirectory() as folder:
+            temporary = Path(folder, "upload")
+            yield temporary
+            remote: Any = path
+            remote.fs.put_file(str(temporary), remote.path)
+        return
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         yield temporary
@@ -35,9 +46,17 @@ def claim_folder(parent: Path, prefix: str) -> Path:
         folder = parent / f"{prefix}{next(numbers)}"
         try:
             folder.mkdir()
+            if is_remote(folder):
+                # An object store has no empty folders.
+                (folder / ".claimed").touch(exist_ok=False)
         except FileExistsError:
             continue
         return folder
+
+
+def copy_file(source: Path, target: Path) -> None:
+    with replacing(target) as temporary, source.open("rb") as old, temporary.open("wb") as new:
+        shutil.copyfileobj(old, new)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -85,7 +104,7 @@ def file_name(text: str) -> str:
 
 def read_text(path: str | Path) -> str:
     """Read a text file in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
-    content = Path(path).read_bytes()
+    content = as_path(path).read_bytes()
     try:
         return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:

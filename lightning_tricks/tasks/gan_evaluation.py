@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from lightning_tricks.analysis.extractors import Extracted, metric_name
 from lightning_tricks.analysis.sample_quality import class_variety, quality_scores
-from lightning_tricks.analysis.sampling import BATCH, Sampler, seeded_noise, to_bytes
+from lightning_tricks.analysis.sampling import BATCH, Sampler, seeded_noise
+from lightning_tricks.core.pixels import to_bytes
 from lightning_tricks.core.ranks import rows_in_dataset_order
 
 # A class has collapsed when its samples spread less than this share of its real images.
@@ -59,7 +60,7 @@ class GeneratorScores:
     def _extract(self, images: Tensor) -> Extracted:
         # Full precision, so that figures compare across machines.
         with torch.autocast(images.device.type, enabled=False):
-            pixels = to_bytes(images).expand(-1, 3, -1, -1)
+            pixels = to_bytes(images, black=-1).expand(-1, 3, -1, -1)
             features, logits = zip(*map(self.extractor, pixels.split(BATCH)), strict=True)
         return torch.cat(features), None if logits[0] is None else torch.cat(logits)
 

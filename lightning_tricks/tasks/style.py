@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_tricks.analysis.probing import linear_accuracy
+from lightning_tricks.core.pixels import to_bytes
 from lightning_tricks.core.ranks import EvaluatedRows
 from lightning_tricks.data import ImageData
 from lightning_tricks.data.batches import Batch
@@ -96,7 +97,7 @@ class StyleSeparation(Classifier):
         grid = torch.stack([images, *swapped], 1).float().cpu()
         if isinstance(self.datamodule, ImageData):
             grid = self.datamodule.format.to_pixels(grid)
-        pixels = grid.clamp(0, 1).mul(255).byte().numpy()
+        pixels = to_bytes(grid).numpy()
         figure = plot_image_rows(
             pixels, [], ["source", *(n[:6] for n in self.class_names(len(classes)))]
         )

@@ -9,7 +9,7 @@ from sklearn.neighbors import NearestNeighbors
 from lightning_tricks.analysis import Sampler, quality_scores, seeded_noise
 from lightning_tricks.analysis.extractors import load_extractor, metric_name
 from lightning_tricks.analysis.sample_quality import class_variety
-from lightning_tricks.analysis.sampling import to_bytes
+from lightning_tricks.core.pixels import to_bytes
 from lightning_tricks.networks import BigGANGenerator
 
 
@@ -56,8 +56,8 @@ def test_standing_statistics_normalise_the_noise_of_their_truncation(limit):
 
 def test_bytes_survive_the_round_trip_and_nothing_wraps():
     levels = torch.arange(256)
-    assert to_bytes(levels / 127.5 - 1).tolist() == levels.tolist()
-    assert to_bytes(torch.tensor([-1.5, 1.5])).tolist() == [0, 255]
+    assert to_bytes(levels / 127.5 - 1, black=-1).tolist() == levels.tolist()
+    assert to_bytes(torch.tensor([-1.5, 1.5]), black=-1).tolist() == [0, 255]
 
 
 def test_scores_equal_their_formulas():

@@ -9,7 +9,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 
-from lightning_tricks.analysis.sampling import to_bytes
+from lightning_tricks.core.pixels import to_bytes
 from lightning_tricks.experiments.sample import SavedGenerator
 from lightning_tricks.tasks import GAN
 from tests.cli.test_commands import QUICK, run, summary
@@ -51,7 +51,9 @@ def test_files_depend_only_on_seed_class_and_truncation(checkpoint):
     run(f"{sample} --classes dög --seed 35 --count 1 --output one")
     assert sorted(path.name for path in Path("all").iterdir()) == ["0_$x$", "1_a_b", "2_dög"]
     name = "2_dög/seed_35_truncation_0.5.png"
-    image = to_bytes(GAN.load_from_checkpoint(checkpoint).sample([2], 0.5, 35))[0].permute(1, 2, 0)
+    image = to_bytes(GAN.load_from_checkpoint(checkpoint).sample([2], 0.5, 35), black=-1)[
+        0
+    ].permute(1, 2, 0)
     assert np.array_equal(pixels(f"one/{name}"), pixels(f"all/{name}"))
     # The command computes in half precision where the hardware has it.
     assert np.abs(pixels(f"all/{name}") - image.int().numpy()).mean() < 2

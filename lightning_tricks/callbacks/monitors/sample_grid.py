@@ -5,11 +5,12 @@ from contextlib import ExitStack
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_tricks.analysis.sampling import Sampler, check_truncation, to_bytes
+from lightning_tricks.analysis.sampling import Sampler, check_truncation
 from lightning_tricks.callbacks.averaging.serving import averagers
 from lightning_tricks.callbacks.steps import Periodic
 from lightning_tricks.core import shards
 from lightning_tricks.core.names import select_modules
+from lightning_tricks.core.pixels import to_bytes
 from lightning_tricks.core.preserve import preserved_rng
 from lightning_tricks.reporting import publish_figure
 from lightning_tricks.reporting.image_plots import plot_image_rows
@@ -85,5 +86,5 @@ class SampleGrid(Periodic):
             names = getattr(getattr(trainer, "datamodule", None), "class_names", None)
             names = names if names and len(names) == classes else list(map(str, range(classes)))
             titles = [names[label] for label in labels] if classes > 1 else []
-            pixels = to_bytes(images).unflatten(0, (rows, self.columns)).cpu().numpy()
+            pixels = to_bytes(images, black=-1).unflatten(0, (rows, self.columns)).cpu().numpy()
             publish_figure(trainer, name, plot_image_rows(pixels, titles), key="samples")

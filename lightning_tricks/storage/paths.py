@@ -1,0 +1,33 @@
+"""Paths on this machine and behind fsspec, such as `s3://bucket/runs`, under one interface."""
+
+import os
+from pathlib import Path
+from typing import cast
+
+from upath import UPath
+
+PathLike = str | os.PathLike[str]
+
+
+def as_path(path: PathLike) -> Path:
+    """Return a local `Path`, or for a URL an object with the same methods."""
+    text = str(path).removeprefix("file://")
+    if "://" in text:
+        return cast(Path, UPath(text))
+    return Path(text).expanduser()
+
+
+def is_remote(path: PathLike) -> bool:
+    return "://" in str(path)
+
+
+def absolute(path: PathLike) -> Path:
+    """Return a path that means the same from any folder, with its links followed."""
+    located = as_path(path)
+    return located if is_remote(located) else located.resolve()
+
+
+def lies_within(path: PathLike, folder: PathLike) -> bool:
+    """Tell whether a path is that folder or below it."""
+    inner = absolute(path)
+    return str(absolute(folder)) in map(str, (inner, *inner.parents))
