@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from lightning_tricks.data.labelled import LabelledImages, Splits
+from lightning_tricks.data.split_names import SPLIT_NAMES
 
 # HEIC is listed although Pillow needs a plugin for it: such photos must not be skipped silently.
 IMAGE_SUFFIXES = (
@@ -16,11 +17,6 @@ IMAGE_SUFFIXES = (
     *(".webp", ".avif", ".heic", ".heif", ".pbm", ".pgm", ".ppm", ".pnm"),
 )
 UNLABELLED = "image"
-SPLIT_NAMES = {
-    "train": ("train", "training"),
-    "val": ("val", "valid", "validation"),
-    "test": ("test", "testing"),
-}
 
 
 def is_visible(name: str) -> bool:

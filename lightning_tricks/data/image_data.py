@@ -15,32 +15,44 @@ from torchvision.transforms import v2
 
 from lightning_tricks.data.batch_augmentation import Padding
 from lightning_tricks.data.batches import Batch, FinishBatch, ImageBatches, ImageReader
-from lightning_tricks.data.decoding import as_size
+from lightning_tricks.data.decoding import Size, as_size
+from lightning_tricks.data.facts import DataFacts
 from lightning_tricks.data.folders import input_images, read_class_folders
 from lightning_tricks.data.image_format import (
     ImageFormat,
     channel_statistics,
+    read_format,
     usual_channels,
     usual_size,
 )
 from lightning_tricks.data.labelled import LabelledImages, Splits
-from lightning_tricks.data.sources import read_splits
+from lightning_tricks.data.limits import check_batch_pixels
+from lightning_tricks.data.listing import Listing
+from lightning_tricks.data.ordered_sides import stratified_sides
+from lightning_tricks.data.sides import Sides, SplitSettings, sides_by_content
+from lightning_tricks.data.sources import is_fixed, read_splits
 from lightning_tricks.data.split_data import SplitData
-from lightning_tricks.storage.specs import describe_arguments
+from lightning_tricks.data.split_names import SPLITS
+from lightning_tricks.data.unrecorded_split import UnrecordedSplit
+from lightning_tricks.storage.specs import UNSAVED, describe_arguments
+
+# Rounding moves a measured mean by far less, and another sample of images by far more.
+SAME_STATISTIC = 2e-6
 
 
 class ImageData(SplitData):
     """Labelled images as batches of normalised float NCHW tensors and int64 labels.
 
     The class names, channels, size and normalisation are read off the training split and saved
-    in checkpoints. The dataset is never written to.
+    in checkpoints, with a record of the split. The dataset is never written to.
 
     Args:
         root: Class folders, with or without train, val and test folders above them; a folder of
             MNIST-style idx files, or of font files; or digits, fonts, cifar10, cifar100, mnist or
             fashion_mnist.
         batch_size: Images in a batch, in each process.
-        val_fraction: Share of each class held out for validation when there is no such split.
+        val_fraction: Share of the images held out for validation when there is no such split.
+            Each image's content decides its side, so the share is met on average.
         split_seed: Seed of that choice. It is apart from the run's seed, so that runs compare.
         test_root: Class folders to test on, in place of the root's test split.
         image_size: Side, or height and width, to which images are scaled and centre-cropped.
@@ -61,9 +73,12 @@ class ImageData(SplitData):
             sets this for a GAN.
         fold: (i, k) leaves out the i-th of k parts of the training images, counted from 0. That
             part validates, unless the root has a validation split.
-        train_fraction: Share of each class to train on.
+        train_fraction: Share of the remaining images to train on.
         subset_seed: Seed of that choice. The command line uses the run's.
     """
+
+    SOURCE_ARGUMENTS = ("root", "test_root", "allow_unlabelled")
+    TEST_REMEDY = "set test_root"
 
     def __init__(
         self,
@@ -115,7 +130,6 @@ class ImageData(SplitData):
         self._eval_transform = self._compose(eval_transforms or [])
         self._chosen |= {key: list(value) for key, value in (("mean", mean), ("std", std)) if value}
         self._restored: dict[str, Any] = {}
-        self._datasets: dict[str, ImageBatches] = {}
 
     def _compose(self, transforms: list[v2.Transform]) -> v2.Compose | None:
         """Chain the transforms. Their choice of normalisation or channels holds for all splits."""
@@ -136,40 +150,76 @@ class ImageData(SplitData):
         return v2.Compose([*steps, v2.ToImage(), v2.ToPureTensor()]) if steps else None
 
     @cached_property
-    def splits(self) -> Splits:
-        """The listed images of `train`, and of `val` and `test` where there are any."""
+    def listing(self) -> Listing:
+        return Listing(self._read_root, self._read_test_root if self.test_root else None)
+
+    def _read_root(self) -> Splits:
         splits = read_splits(self.root, self.download_dir, self.allow_unlabelled)
         if len(classes := splits["train"].classes) < 2 and not self.allow_unlabelled:
             raise ValueError(
                 f"{self.root} has only one class, {classes[0]!r}. If that folder holds the "
                 "dataset, make it the root. For a GAN, pass allow_unlabelled=True."
             )
-        if self.fold:
-            splits["train"], held = splits["train"].fold(*self.fold, self.split_seed)
-            splits.setdefault("val", held)
-        if "val" not in splits and self.val_fraction > 0:
-            splits["train"], splits["val"] = splits["train"].hold_out(
-                self.val_fraction, self.split_seed
-            )
-        if self.train_fraction < 1:
-            splits["train"], _ = splits["train"].hold_out(
-                1 - self.train_fraction, self.subset_seed or 0
-            )
-        return {name: split for name, split in splits.items() if len(split)}
+        return splits
+
+    def _read_test_root(self) -> LabelledImages:
+        return read_class_folders(Path(str(self.test_root)).expanduser(), self.allow_unlabelled)
+
+    def _listing_of(self, source: dict[str, Any]) -> Listing:
+        test_root = source["test_root"]
+        if test_root and not Path(str(test_root)).expanduser().is_dir():
+            source = source | {"test_root": None}
+        return ImageData(**source, download_dir=self.download_dir).listing
+
+    @property
+    def settings(self) -> SplitSettings:
+        return SplitSettings.of(
+            self.val_fraction, self.split_seed, self.fold, self.train_fraction, self.subset_seed
+        )
+
+    def _rule(self) -> Sides:
+        if is_fixed(self.root):
+            return self._ordered_rule(self.listing, self.settings)
+        keys = self.listing.identities("train").keys
+        labels = self.listing["train"].labels
+        return sides_by_content(keys, labels, self.settings, "val" in self.listing)
+
+    def _ordered_rule(self, listing: Listing, settings: SplitSettings) -> Sides:
+        return stratified_sides(listing["train"], settings, "val" in listing)
+
+    def _sign_of_change(
+        self, run: UnrecordedSplit, listed: LabelledImages, trained: LabelledImages
+    ) -> str | None:
+        """Measure the training images again, if the run measured them."""
+        measured = _measured_statistics(run.arguments)
+        if not measured:
+            return super()._sign_of_change(run, listed, trained)
+        stored = self._restored
+        found = self._measure(trained, stored["channels"], stored["size"])
+        for name in measured:
+            if not np.allclose(found[name], stored[name], rtol=0, atol=SAME_STATISTIC):
+                return f"the {name} of its training images is not the stored one"
+        return None
+
+    def _measure(
+        self, train: LabelledImages, channels: int, size: Size | None
+    ) -> dict[str, list[float]]:
+        check_batch_pixels(min(self.batch_size, len(train)), size)
+        # Images of their original sizes are measured as thumbnails.
+        sample = ImageReader(train.spread(512), channels, size or (64, 64))
+        mean, std = channel_statistics(sample[index] / 255 for index in range(len(sample)))
+        return {"mean": mean, "std": std}
 
     @cached_property
     def format(self) -> ImageFormat:
         """The class names, channels, size and normalisation."""
         known = self._restored | self._chosen
         if "classes" not in known:
-            train = self.splits["train"]
+            train = self._split("train")
             known["classes"] = list(train.classes)
             known["channels"] = known.get("channels") or usual_channels(train)
             known["size"] = known["size"] if "size" in known else usual_size(train)
-            # Images of their original sizes are measured as thumbnails.
-            sample = ImageReader(train.spread(512), known["channels"], known["size"] or (64, 64))
-            mean, std = channel_statistics([sample[index] / 255 for index in range(len(sample))])
-            known = {"mean": mean, "std": std} | known
+            known = self._measure(train, known["channels"], known["size"]) | known
         if {len(known["mean"]), len(known["std"])} - {1, known["channels"]} or 0 in known["std"]:
             raise ValueError(
                 f"mean and std need a value for each of the {known['channels']} channel(s), and "
@@ -189,38 +239,37 @@ class ImageData(SplitData):
         return np.bincount(self.listed("train").labels, minlength=len(self.class_names)).tolist()
 
     def state_dict(self) -> dict[str, Any]:
-        return asdict(self.format)
+        return asdict(self.format) | {"split": self._split_state()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._restored = dict(state_dict)
+        self._restored = read_format(state_dict)
+        self._restore_split(state_dict)
         if "format" in vars(self) and self.format != replace(
             self.format, **self._restored | self._chosen
         ):
             del self.format
             self._datasets.clear()
 
-    def setup(self, stage: str) -> None:
-        if stage == "fit":
-            # A fault in any split should show now, not after hours of training.
-            for name in {**self.splits, **({"test": None} if self.test_root else {})}:
-                self.dataset(name)
+    def facts(self) -> DataFacts:
+        """Describe the dataset to the checks of `doctor`."""
+        splits = {}
+        for name in filter(self.has_split, SPLITS):
+            images = self.dataset(name).images
+            splits[name] = self._split_facts(name, images if isinstance(images, Tensor) else None)
+        remedy = "Add images, or --config tricks/balanced_classes."
+        return DataFacts(splits, self.class_names, self.class_counts, remedy)
 
     def listed(self, name: str) -> LabelledImages:
         """Return the split called `train`, `val` or `test`, before decoding."""
-        if name == "test" and self.test_root:
-            folder = Path(self.test_root).expanduser()
-            return read_class_folders(folder, self.allow_unlabelled).relabel(self.class_names)
-        return self._split(name, "set test_root").relabel(self.class_names)
+        return self._split(name).relabel(self.class_names)
 
-    def dataset(self, name: str) -> ImageBatches:
-        """Return a split, loading it on first use."""
-        if name not in self._datasets:
-            transform = self._train_transform if name == "train" else self._eval_transform
-            self._datasets[name] = self._load(self.listed(name), transform)
-        return self._datasets[name]
+    def _load_split(self, name: str) -> ImageBatches:
+        transform = self._train_transform if name == "train" else self._eval_transform
+        return self._load(self.listed(name), transform)
 
     def _load(self, split: LabelledImages, transform: v2.Compose | None) -> ImageBatches:
         channels, size = self.format.channels, self.format.size
+        check_batch_pixels(min(self.batch_size, len(split)), size)
         reader = ImageReader(split, channels, size)
         images: Tensor | ImageReader = reader
         if size and len(split) * channels * math.prod(size) <= self.memory_limit_gb * 1e9:
@@ -243,6 +292,7 @@ class ImageData(SplitData):
 
     def example_images(self, count: int, rng: torch.Generator) -> Tensor:
         """Return noise in the shape of an evaluation batch, without touching the dataset."""
+        check_batch_pixels(count, self.format.size)
         blank = torch.zeros(
             self.format.channels, *(self.format.size or (256, 256)), dtype=torch.uint8
         )
@@ -254,3 +304,12 @@ class ImageData(SplitData):
         files = input_images(source)
         split = LabelledImages(np.array(files), np.zeros(len(files), np.int64), self.class_names)
         return files, self._loader(self._load(split, self._eval_transform))
+
+
+def _measured_statistics(arguments: dict[str, Any]) -> list[str]:
+    """Return those of `mean` and `std` that stored arguments certainly left to be measured."""
+    for name in "train_transforms", "eval_transforms":
+        unknown = name in str(arguments.get(UNSAVED))
+        if unknown or "Normalize" in str(arguments.get(name)):
+            return []
+    return [name for name in ("mean", "std") if arguments.get(name) is None]

@@ -1,12 +1,16 @@
 """What a network expects of its images, and how that is read off a training split."""
 
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from lightning_tricks.data.decoding import Size, image_size, is_grey
-from lightning_tricks.data.labelled import LabelledImages
+from lightning_tricks.data.labelled import LabelledImages, read_class_names
+from lightning_tricks.data.limits import check_batch_pixels
 
 MAX_DEFAULT_SIDE = 224
 
@@ -27,6 +31,31 @@ class ImageFormat:
         return images.mul(std).add_(mean)
 
 
+def read_format(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields of an `ImageFormat` from a stored state, trusting nothing about it."""
+    fields: dict[str, Any] = {"classes": read_class_names(state)}
+    channels = state.get("channels")
+    if not (isinstance(channels, int) and channels in (1, 3)):
+        raise ValueError("The stored channels must be 1 or 3.")
+    fields["channels"] = channels
+    match state.get("size", "absent"):
+        case None:
+            fields["size"] = None
+        case (int(height), int(width)) if min(height, width) > 0:
+            check_batch_pixels(1, (height, width))
+            fields["size"] = height, width
+        case _:
+            raise ValueError("The stored image size must be a positive height and width.")
+    for name in "mean", "std":
+        values = state.get(name)
+        if not (isinstance(values, list | tuple) and len(values) in (1, channels)):
+            raise ValueError(f"The stored {name} must have a value for each channel.")
+        if not all(isinstance(value, int | float) and math.isfinite(value) for value in values):
+            raise ValueError(f"The stored {name} must hold finite numbers.")
+        fields[name] = list(values)
+    return fields
+
+
 def usual_channels(split: LabelledImages) -> int:
     """Return 1 if every image is grey, else 3."""
     grey = all(map(is_grey, split.images)) if split.on_disk else split.images.ndim == 3
@@ -43,7 +72,7 @@ def usual_size(split: LabelledImages) -> Size:
     return side, side
 
 
-def channel_statistics(images: list[Tensor]) -> tuple[list[float], list[float]]:
+def channel_statistics(images: Iterable[Tensor]) -> tuple[list[float], list[float]]:
     """Return each channel's mean and standard deviation over CHW images in [0, 1]."""
     moments = np.mean([[image.mean((1, 2)), image.square().mean((1, 2))] for image in images], 0)
     std = np.sqrt(np.maximum(moments[1] - moments[0] ** 2, 0))

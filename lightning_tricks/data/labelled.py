@@ -1,11 +1,19 @@
 """Labelled images before decoding, whatever their source."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+
+def read_class_names(state: Mapping[str, Any]) -> list[str]:
+    """Return the class names of a stored state, trusting nothing about it."""
+    names = state.get("classes") if isinstance(state, Mapping) else None
+    if not (isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)):
+        raise ValueError("The stored classes must be a list of names.")
+    return list(names)
 
 
 def label_mapping(old: Sequence[str], new: Sequence[str]) -> NDArray[np.int64]:

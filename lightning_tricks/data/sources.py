@@ -27,7 +27,7 @@ def read_splits(root: str, download_dir: str, allow_unlabelled: bool = False) ->
         if not _has_image(folder) and (fonts := font_files(folder)):
             return render_fonts(fonts)
         return read_idx_splits(folder) or read_folder_splits(folder, allow_unlabelled)
-    name = root.lower().replace("-", "").replace("_", "")
+    name = _plain_name(root)
     if name == "digits":
         return {"train": read_digits()}
     if name == "fonts":
@@ -38,6 +38,16 @@ def read_splits(root: str, download_dir: str, allow_unlabelled: bool = False) ->
         f"The data root {root!r} is neither a folder nor one of digits, fonts, cifar10, cifar100, "
         "mnist and fashion_mnist."
     )
+
+
+def is_fixed(root: str) -> bool:
+    """Tell whether a root names a built-in dataset, which can neither gain nor lose images."""
+    is_folder = Path(root).expanduser().is_dir()
+    return not is_folder and _plain_name(root) in ("digits", *TORCHVISION_SETS)
+
+
+def _plain_name(root: str) -> str:
+    return root.lower().replace("-", "").replace("_", "")
 
 
 def _has_image(folder: Path) -> bool:

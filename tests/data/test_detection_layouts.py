@@ -110,7 +110,7 @@ def test_without_a_split_the_same_images_are_held_out_in_every_format():
         DetectionData(".").setup("fit")
     choices = {"annotations": "y"}, {"annotations": "val.json"}, {"annotation_format": "yolo"}
     held = [read_back(DetectionData(".", val_fraction=0.3, **x), "val") for x in choices]
-    assert len(held[0]) == 2
+    assert len(held[0]) == 1
     assert held[0] == held[1] == held[2]
 
 

@@ -75,9 +75,3 @@ class BoxedImages:
         boxes = self.boxes.copy()
         boxes["labels"] = label_mapping(self.classes, classes)[boxes["labels"]]
         return replace(self, boxes=boxes, classes=classes)
-
-    def hold_out(self, fraction: float, seed: int) -> tuple[Self, Self]:
-        """Split off `fraction` of the images: at least one and, short of 1, never the last."""
-        count = min(max(1, round(fraction * len(self))), len(self) - (fraction < 1))
-        held = np.random.RandomState(seed).permutation(len(self)) < count
-        return self.select(~held), self.select(held)

@@ -3,31 +3,41 @@
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
+from matplotlib.figure import Figure
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_tricks.data.decoding import Size, as_size, image_size
 from lightning_tricks.data.detection.annotations import Report
-from lightning_tricks.data.detection.batches import BoxBatches, as_fetched
+from lightning_tricks.data.detection.batches import BoxBatch, BoxBatches, as_fetched
 from lightning_tricks.data.detection.boxed import BOX, BoxedImages
 from lightning_tricks.data.detection.canvas import BoxAugmentation
 from lightning_tricks.data.detection.checking import SizeMismatch, checked, refuse_heavy_losses
 from lightning_tricks.data.detection.coco import paused_collector
 from lightning_tricks.data.detection.layout import Format, Layout
 from lightning_tricks.data.detection.scenes import digit_scenes
-from lightning_tricks.data.detection.splitting import SPLITS, split_entries
+from lightning_tricks.data.detection.splitting import split_entries
+from lightning_tricks.data.facts import DataFacts
 from lightning_tricks.data.folders import input_images
+from lightning_tricks.data.labelled import read_class_names
+from lightning_tricks.data.limits import check_batch_pixels
+from lightning_tricks.data.listing import Listing
+from lightning_tricks.data.ordered_sides import shuffled_sides
+from lightning_tricks.data.sides import Sides, SplitSettings, sides_by_content
 from lightning_tricks.data.split_data import SplitData
+from lightning_tricks.data.split_names import SPLITS
+from lightning_tricks.reporting.box_plots import plot_boxed_images
 from lightning_tricks.reporting.publish import run_folder
 from lightning_tricks.storage.files import write_text
 from lightning_tricks.storage.specs import describe_arguments
 
 REPORTED_PLACES = 20
+PLOTTED_IMAGES = 6
 MILD = BoxAugmentation()
 
 
@@ -38,17 +48,29 @@ class Categories:
     classes: list[str]
     category_ids: list[int]
 
+    @classmethod
+    def read(cls, state: dict[str, Any]) -> Self:
+        """Take them from a stored state, trusting nothing about it."""
+        classes = read_class_names(state)
+        ids = state.get("category_ids")
+        if not (isinstance(ids, list | tuple) and len(ids) == len(classes)):
+            raise ValueError("The stored category_ids must be a list with one for each class.")
+        if not all(isinstance(each, int | str) for each in ids):
+            raise ValueError("The stored category_ids must be integers or names.")
+        return cls(classes, list(ids))
+
 
 class DetectionData(SplitData):
     """Images in [0, 1] as float NCHW batches, with a list of `boxes` and `labels` for each.
 
     COCO JSON, Pascal VOC XML and YOLO txt annotations are recognised below `root`. The classes
-    are saved in checkpoints. The dataset is never written to.
+    and a record of the split are saved in checkpoints. The dataset is never written to.
 
     Args:
         root: A folder with images and annotations, or `digits` for scenes made of digits.
         batch_size: Images in a batch, in each process.
         val_fraction: Share of the images held out for validation when there is no such split.
+            Each image's content decides its side, so the share is met on average.
         split_seed: Seed of that choice. It is apart from the run's seed, so that runs compare.
         image_size: Side, or height and width, of the canvas into which images are fitted.
         channels: 1 or 3.
@@ -65,6 +87,17 @@ class DetectionData(SplitData):
             otherwise the free cores, up to 8.
         verify: Decode a streamed split once at the start, to name a broken file.
     """
+
+    SOURCE_ARGUMENTS = (
+        "root",
+        "annotations",
+        "images",
+        "names",
+        "lists",
+        "annotation_format",
+        "on_size_mismatch",
+    )
+    TEST_REMEDY = "name one with `annotations` or `lists`"
 
     def __init__(
         self,
@@ -93,6 +126,8 @@ class DetectionData(SplitData):
         for given in annotations, images, lists:
             if isinstance(given, dict) and not given.keys() <= set(SPLITS):
                 raise ValueError(f"Splits are called train, val and test, not {list(given)}.")
+        if channels not in (1, 3):
+            raise ValueError(f"channels must be 1 or 3, not {channels!r}")
         self.val_fraction, self.split_seed = val_fraction, split_seed
         self.size: Size = as_size(image_size)
         self.channels, self.augmentation, self.verify = channels, augmentation, verify
@@ -102,7 +137,6 @@ class DetectionData(SplitData):
         #: What was clipped, dropped or assumed in reading the dataset.
         self.report = Report()
         self._restored: Categories | None = None
-        self._datasets: dict[str, BoxBatches] = {}
         self._reported = False
 
     @cached_property
@@ -127,14 +161,27 @@ class DetectionData(SplitData):
         return splits, Categories(found.classes, found.category_ids)
 
     @cached_property
-    def splits(self) -> dict[str, BoxedImages]:
-        """The checked images and boxes of those of `train`, `val` and `test` that there are."""
-        splits = dict(self._read[0])
-        if "val" not in splits and "train" in splits and self.val_fraction > 0:
-            splits["train"], splits["val"] = splits["train"].hold_out(
-                self.val_fraction, self.split_seed
-            )
-        return {name: split for name, split in splits.items() if len(split)}
+    def listing(self) -> Listing:
+        return Listing(self._read_root)
+
+    def _read_root(self) -> dict[str, BoxedImages]:
+        return self._read[0]
+
+    def _listing_of(self, source: dict[str, Any]) -> Listing:
+        return DetectionData(**source).listing
+
+    @property
+    def settings(self) -> SplitSettings:
+        return SplitSettings.of(self.val_fraction, self.split_seed)
+
+    def _rule(self) -> Sides:
+        keys = self.listing.identities("train").keys
+        # An image shows any number of classes, so they have no say in its side.
+        one_class = np.zeros(len(keys), np.int64)
+        return sides_by_content(keys, one_class, self.settings, "val" in self.listing)
+
+    def _ordered_rule(self, listing: Listing, settings: SplitSettings) -> Sides:
+        return shuffled_sides(listing.count("train"), settings, "val" in listing)
 
     @property
     def categories(self) -> Categories:
@@ -145,16 +192,30 @@ class DetectionData(SplitData):
         return self.categories.classes
 
     def state_dict(self) -> dict[str, Any]:
-        return asdict(self.categories)
+        return asdict(self.categories) | {"split": self._split_state()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self._datasets and self.class_names != state_dict["classes"]:
+        restored = Categories.read(state_dict)
+        self._restore_split(state_dict)
+        if self._datasets and self.class_names != restored.classes:
             self._datasets.clear()
-        self._restored = Categories(**state_dict)
+        self._restored = restored
 
-    def setup(self, stage: str) -> None:
-        for name in ("train", *self.splits) if stage == "fit" else ():
-            self.dataset(name)
+    def facts(self) -> DataFacts:
+        """Describe the dataset to the checks of `doctor`."""
+        splits = {
+            name: self._split_facts(name, self.dataset(name).decoded)
+            for name in filter(self.has_split, SPLITS)
+        }
+        boxes, _ = self.dataset("train").split.own_boxes()
+        counts = np.bincount(boxes["labels"], minlength=len(self.class_names)).tolist()
+        return DataFacts(splits, self.class_names, counts, "Add examples.", self.report.text(3))
+
+    def plot_batch(self, batch: BoxBatch) -> Figure:
+        """Draw the first images of a batch with their boxes."""
+        images, targets = batch
+        no_detections = [None] * PLOTTED_IMAGES
+        return plot_boxed_images(images[:PLOTTED_IMAGES], no_detections, targets, self.class_names)
 
     def _show_report(self) -> None:
         text, self._reported = self.report.text(REPORTED_PLACES), True
@@ -164,21 +225,17 @@ class DetectionData(SplitData):
         if text:
             rank_zero_warn(f"In {self.root}:\n{text}")
 
-    def dataset(self, name: str) -> BoxBatches:
-        """Return a split, loading it on first use."""
-        if name not in self._datasets:
-            split = self._split(name, "name one with `annotations` or `lists`")
-            if not self._reported:
-                self._show_report()
-            augmentation = self.augmentation if name == "train" else None
-            dataset = BoxBatches(
-                split.relabel(self.class_names), self.channels, self.size, augmentation
-            )
-            fits = dataset.decoded_bytes <= self.memory_limit_gb * 1e9
-            if fits or self.verify:
-                dataset.decode_all(keep=fits)
-            self._datasets[name] = dataset
-        return self._datasets[name]
+    def _load_split(self, name: str) -> BoxBatches:
+        split = self._split(name).relabel(self.class_names)
+        check_batch_pixels(min(self.batch_size, len(split)), self.size)
+        if not self._reported:
+            self._show_report()
+        augmentation = self.augmentation if name == "train" else None
+        dataset = BoxBatches(split, self.channels, self.size, augmentation)
+        fits = dataset.decoded_bytes <= self.memory_limit_gb * 1e9
+        if fits or self.verify:
+            dataset.decode_all(keep=fits)
+        return dataset
 
     def box_sizes(self) -> Tensor:
         """Return the width and height on the canvas of each training box, crowds aside."""
@@ -195,6 +252,7 @@ class DetectionData(SplitData):
     def unlabelled_dataloader(self, source: str | Path) -> tuple[list[str], DataLoader[Any]]:
         """Return the image files at or below `source`, and a loader of them in that order."""
         files = input_images(source)
+        check_batch_pixels(min(self.batch_size, len(files)), self.size)
         sizes, none = np.array(list(map(image_size, files))), np.zeros(0, BOX)
         split = BoxedImages.of(np.array(files), sizes, np.zeros(0), none, self.class_names)
         return files, self._loader(BoxBatches(split, self.channels, self.size, None))

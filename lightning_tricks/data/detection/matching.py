@@ -6,8 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from lightning_tricks.data.folders import IMAGE_SUFFIXES
+from lightning_tricks.data.split_names import SPLIT_NAMES
 
-SPLIT_WORD = re.compile(r"(?<![a-z])(trainval|train|val|test)(?:ing|id|idation)?(?:set)?(?![a-z])")
+SPLIT_OF_WORD = {word: split for split, words in SPLIT_NAMES.items() for word in words}
+# Pascal VOC's name for the training and validation images together.
+SPLIT_OF_WORD |= {f"train{word}": "trainval" for word in SPLIT_NAMES["val"]}
+SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(SPLIT_OF_WORD)})(?![a-z])")
 
 
 def parts(path: str) -> list[str]:
@@ -27,8 +31,9 @@ def split_of(path: str) -> str | None:
     ('val', 'train', None)
     """
     for part in reversed(parts(re.sub("(?<=[a-z])(?=[A-Z])", "_", path))):
-        if len(words := set(SPLIT_WORD.findall(part))) == 1:
-            return words.pop()
+        splits = {SPLIT_OF_WORD[word] for word in SPLIT_WORD.findall(part)}
+        if len(splits) == 1:
+            return splits.pop()
     return None
 
 

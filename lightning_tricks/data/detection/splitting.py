@@ -10,8 +10,8 @@ from lightning_tricks.data.detection.annotations import Entry, Report
 from lightning_tricks.data.detection.layout import Layout
 from lightning_tricks.data.detection.matching import SPLIT_WORD, folder_of, split_of
 from lightning_tricks.data.detection.yolo_txt import read_lines, read_yaml
+from lightning_tricks.data.split_names import HELD_OUT, SPLITS
 
-SPLITS = "train", "val", "test"
 LIST_NAME = re.compile(rf"[\d_-]*{SPLIT_WORD.pattern}[\d_-]*(list|files|images)?\.txt")
 Lists = Mapping[str, str | Sequence[str]]
 Members = dict[str, set[str]]
@@ -27,7 +27,7 @@ def split_entries(
         found = {split: paths & images for split, paths in found.items() if paths & images}
         train = found.pop("train", None) or found.get("trainval", set())
         # Demo datasets name their training images for validation too.
-        held = {split: found[split] for split in SPLITS[1:] if found.get(split, train) != train}
+        held = {split: found[split] for split in HELD_OUT if found.get(split, train) != train}
         if held or lists:
             members = {"train": train or images, **held}
             break
