@@ -1,22 +1,21 @@
 """Checks on the data: counts, balance, unreadable files and leaks between splits."""
 
-import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from lightning.pytorch import LightningDataModule, LightningModule
+from lightning_utilities import is_overridden
 from matplotlib.figure import Figure
 from torch import Tensor
 from torchvision.transforms.v2.functional import rgb_to_grayscale
 
 from lightning_tricks.callbacks.inputs import main_tensor, tensors_in
-from lightning_tricks.data import DetectionData, ImageData
+from lightning_tricks.data.facts import DataFacts, SplitFacts
 from lightning_tricks.experiments.doctor.findings import Finding
-from lightning_tricks.reporting.box_plots import plot_boxed_images
 from lightning_tricks.reporting.image_plots import plot_image_rows
 
 IMBALANCE, THUMBNAIL, MAX_SAMPLES, MAX_BATCHES = 10, 12, 100_000, 500
@@ -26,57 +25,64 @@ SAME_IMAGE = 0.05
 LEAK = 0.005
 
 
-def check_own_data(data: ImageData | DetectionData) -> Iterator[Finding]:
-    """Check the splits of one of our DataModules, which must be set up."""
-    sizes = ", ".join(f"{len(split):,} {name}" for name, split in data.splits.items())
-    yield Finding("ok", "counts", f"{sizes} images; {len(data.class_names):,} classes.")
-    if isinstance(data, ImageData):
-        counts = np.array(data.class_counts)
-        remedy = "Add images, or --config tricks/balanced_classes."
-    else:
-        labels = data.dataset("train").split.own_boxes()[0]["labels"]
-        counts, remedy = np.bincount(labels, minlength=len(data.class_names)), "Add examples."
-        if text := data.report.text(3):
-            yield Finding("note", "annotations", text)
-    rare, common = (f"{data.class_names[i]!r} has {counts[i]:,}" for i in counts.argsort()[[0, -1]])
-    uneven = counts.max() >= IMBALANCE * counts.min()
-    advice = f" That is imbalanced. {remedy}" * bool(uneven)
-    yield Finding("note" if uneven else "ok", "balance", f"{rare} examples and {common}.{advice}")
-    if "val" not in data.splits:
+def check_data(source: Any) -> Iterator[Finding]:
+    """Check a DataModule, or a module with loaders of its own, which must be set up.
+
+    One whose `facts()` returns `DataFacts` is checked by those, and any other by its batches.
+    """
+    describe = getattr(source, "facts", None)
+    facts = describe() if callable(describe) else None
+    if isinstance(facts, DataFacts):
+        yield from _check_facts(facts)
+        return
+    parent = LightningModule if isinstance(source, LightningModule) else LightningDataModule
+    validates = is_overridden("val_dataloader", source, parent)
+    val = source.val_dataloader() if validates else None
+    yield from _check_loaders(source.train_dataloader(), val)
+
+
+def _check_facts(facts: DataFacts) -> Iterator[Finding]:
+    sizes = ", ".join(f"{len(split.names):,} {name}" for name, split in facts.splits.items())
+    yield Finding("ok", "counts", f"{sizes} images; {len(facts.class_names):,} classes.")
+    if facts.annotation_notes:
+        yield Finding("note", "annotations", facts.annotation_notes)
+    yield _balance(facts)
+    if "val" not in facts.splits:
         yield Finding("note", "counts", "Nothing is validated. Set --data.val_fraction.")
 
-    prints = {name: _fingerprints(data, name) for name in data.splits}
-    for name in [name for name in prints if name != "train"]:
-        held, known = (_names(data.splits[split].images) for split in (name, "train"))
-        twins = find_twins(*(prints[split][_in_memory(prints)] for split in (name, "train")))
-        yield _leak(name, len(held), [f"{held[i]} and {known[j]}" for i, j in twins])
+    train = facts.splits["train"]
+    for name, held in facts.splits.items():
+        if name != "train":
+            twins = [f"{held.names[i]} and {train.names[j]}" for i, j in _twins(held, train)]
+            yield _leak(name, len(held.names), twins)
 
 
-def _names(images: np.ndarray) -> Sequence[str]:
-    return images.tolist() if images.ndim == 1 else [f"image {i}" for i in range(len(images))]
+def _balance(facts: DataFacts) -> Finding:
+    counts = np.array(facts.class_counts)
+    order = counts.argsort()
+    rare = order[0]
+    common = order[-1]
+    text = (
+        f"{facts.class_names[rare]!r} has {counts[rare]:,} examples and "
+        f"{facts.class_names[common]!r} has {counts[common]:,}."
+    )
+    if counts[common] >= IMBALANCE * counts[rare]:
+        return Finding("note", "balance", f"{text} That is imbalanced. {facts.balance_remedy}")
+    return Finding("ok", "balance", text)
 
 
-def _in_memory(prints: dict[str, dict[bool, Tensor]]) -> bool:
-    return all(True in own for own in prints.values())
+def _twins(held: SplitFacts, known: SplitFacts) -> list[tuple[int, int]]:
+    """Pair images that look the same or, where they are not decoded, that are the same."""
+    if held.decoded is not None and known.decoded is not None:
+        return find_twins(_all_thumbnails(held.decoded), _all_thumbnails(known.decoded))
+    row_of_key = {key: row for row, key in enumerate(known.keys.tolist())}
+    keys = held.keys.tolist()
+    return [(row, row_of_key[key]) for row, key in enumerate(keys) if key in row_of_key]
 
 
-def _fingerprints(data: ImageData | DetectionData, name: str) -> dict[bool, Tensor]:
-    """Return thumbnails under True if the split is decoded, and its files' hashes under False."""
-    dataset: Any = data.dataset(name)
-    decoded = dataset.images if isinstance(data, ImageData) else dataset.decoded
-    prints, files = {}, data.splits[name].images
-    if isinstance(decoded, Tensor):
-        prints[True] = torch.cat([_thumbnails(part) for part in decoded.split(1024)])
-    elif isinstance(decoded, list):
-        prints[True] = torch.cat([_thumbnails(image[None]) for image in decoded])
-    if files.ndim == 1:
-        prints[False] = torch.tensor([_digest(path) for path in files.tolist()]).float()
-    return prints
-
-
-def _digest(path: str) -> list[int]:
-    with Path(path).open("rb") as file:
-        return list(hashlib.sha256(file.read(2**16)).digest())
+def _all_thumbnails(images: Tensor | list[Tensor]) -> Tensor:
+    batches = images.split(1024) if isinstance(images, Tensor) else [x[None] for x in images]
+    return torch.cat([_thumbnails(batch) for batch in batches])
 
 
 def _thumbnails(images: Tensor) -> Tensor:
@@ -108,7 +114,7 @@ def _leak(split: str, count: int, twins: list[str]) -> Finding:
     )
 
 
-def check_loaders(train: Iterable[Any], val: Iterable[Any] | None) -> Iterator[Finding]:
+def _check_loaders(train: Iterable[Any], val: Iterable[Any] | None) -> Iterator[Finding]:
     """Check anybody's loaders by the first batches that they give."""
 
     def samples(loader: Iterable[Any]) -> Tensor:
@@ -131,9 +137,9 @@ def check_loaders(train: Iterable[Any], val: Iterable[Any] | None) -> Iterator[F
 
 
 def plot_batch(batch: Any, data: Any) -> Figure | None:
-    """Draw training images as the network gets them."""
-    if isinstance(data, DetectionData):
-        return plot_boxed_images(batch[0][:6], [None] * 6, batch[1], data.class_names)
+    """Draw training images as the network gets them, through the data's `plot_batch` if any."""
+    if hasattr(data, "plot_batch"):
+        return data.plot_batch(batch)
     images = next(
         (x.float() for x in tensors_in(batch) if x.ndim == 4 and x.shape[1] in (1, 3)), None
     )

@@ -7,12 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from lightning.pytorch import LightningDataModule, LightningModule
-from lightning_utilities import is_overridden
 from torch import Tensor
 
 from lightning_tricks.analysis.signals import SignalPropagation
-from lightning_tricks.data import DetectionData, ImageData
 from lightning_tricks.data.decoding import UnreadableImageError
 from lightning_tricks.experiments.doctor import data_checks
 from lightning_tricks.experiments.doctor.findings import Finding
@@ -40,13 +37,7 @@ def examine(runner: Runner, config: Config, figures: Path) -> Iterator[Finding]:
     except UnreadableImageError as error:
         yield Finding("fault", "unreadable files", str(error))
         return
-    if isinstance(source, ImageData | DetectionData):
-        yield from data_checks.check_own_data(source)
-    else:
-        parent = LightningDataModule if built.data else LightningModule
-        validates = is_overridden("val_dataloader", source, parent)
-        val = source.val_dataloader() if validates else None
-        yield from data_checks.check_loaders(source.train_dataloader(), val)
+    yield from data_checks.check_data(source)
     batches = list(islice(source.train_dataloader(), RANGE_BATCHES))
     if figure := data_checks.plot_batch(batches[0], source):
         save_figure(figure, figures / "augmented.png")
