@@ -181,7 +181,10 @@ def test_changed_flags_leave_out_all_that_ever_trained(photos):
 @pytest.mark.filterwarnings("ignore:Left")
 def test_a_loader_taken_before_the_state_came_is_not_scored(photos):
     first = run("fit", photos.data(val_fraction=0.5), save="first.ckpt")
-    second = run("fit", photos.data(split_seed=1), 2, "first.ckpt", "second.ckpt", asks_early=True)
+    # Such a loader also keeps the normalisation from before, which the watcher has to undo.
+    fixed = {"mean": [0], "std": [1]} if photos.kind is ImageData else {}
+    data = photos.data(split_seed=1, **fixed)
+    second = run("fit", data, 2, "first.ckpt", "second.ckpt", asks_early=True)
     third = run("validate", photos.data(val_fraction=0.9), ckpt_path="second.ckpt")
     assert not (second["val"] | third["val"]) & (first["train"] | second["train"])
 
