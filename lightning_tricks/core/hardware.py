@@ -22,6 +22,13 @@ def fastest_precision(accelerator: Any) -> str:
     return "32-true"
 
 
+def preferred_precision(module: object, accelerator: Any = "auto") -> str:
+    """Return the fastest precision for a module that sets `mixed_precision`, and else fp32."""
+    return (
+        fastest_precision(accelerator) if getattr(module, "mixed_precision", False) else "32-true"
+    )
+
+
 def fastest_dtype(device: torch.device) -> torch.dtype:
     return AUTOCAST.get(fastest_precision(device.type), torch.float32)
 

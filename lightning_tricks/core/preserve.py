@@ -100,3 +100,16 @@ def _restorer(value: Any, tensors: bool) -> Callable[[], object] | None:
         case np.random.Generator():
             return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
     return None
+
+
+@contextmanager
+def shadowed(owner: object, **methods: Callable[..., Any]) -> Iterator[None]:
+    """Put functions in front of an object's methods for the length of a block."""
+    before = {name: vars(owner)[name] for name in methods if name in vars(owner)}
+    vars(owner).update(methods)
+    try:
+        yield
+    finally:
+        for name in methods:
+            del vars(owner)[name]
+        vars(owner).update(before)

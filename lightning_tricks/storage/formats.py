@@ -14,6 +14,10 @@ CONFIG_KEY = "run_config"
 AVERAGED_KEY = "averaged"
 #: The Trainer's precision.
 PRECISION_KEY = "trained_precision"
+#: The import paths of the classes of the `model` and the `data`.
+CLASSES_KEY = "trained_classes"
+#: Where Lightning keeps the constructor arguments of each.
+ARGUMENT_KEYS = {"model": "hyper_parameters", "data": "datamodule_hyper_parameters"}
 
 
 def require_known_version(version: Any) -> None:

@@ -1,0 +1,82 @@
+"""What a class or function declares of its arguments."""
+
+import inspect
+import types
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+
+NO_DEFAULT: Any = object()
+VARIADIC = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
+
+
+@dataclass(frozen=True)
+class Argument:
+    """An argument's type, its default, and the module whose code declares it."""
+
+    annotation: Any = Any
+    default: Any = NO_DEFAULT
+    home: str = ""
+
+
+def arguments_of(target: Any) -> dict[str, Argument]:
+    """Return the named arguments. A constructor with `**kwargs` also has those of its bases."""
+    return _arguments_of(target)
+
+
+@cache
+def _arguments_of(target: Any) -> dict[str, Argument]:
+    if not inspect.isclass(target):
+        return _declared(target)
+    found: dict[str, Argument] = {}
+    for base in target.__mro__[:-1]:
+        if inspect.isfunction(constructor := vars(base).get("__init__")):
+            own = list(_declared(constructor).items())[1:]
+            found |= {name: argument for name, argument in own if name not in found}
+            kinds = [item.kind for item in inspect.signature(constructor).parameters.values()]
+            if inspect.Parameter.VAR_KEYWORD not in kinds:
+                break
+    return found
+
+
+def _declared(function: Callable[..., Any]) -> dict[str, Argument]:
+    return {
+        name: Argument(
+            hint(function, name),
+            NO_DEFAULT if parameter.default is parameter.empty else parameter.default,
+            function.__module__,
+        )
+        for name, parameter in inspect.signature(function).parameters.items()
+        if parameter.kind not in VARIADIC
+    }
+
+
+def hint(function: Any, name: str) -> Any:
+    """Return one annotation of a function, or `Any` if it names what is not imported."""
+    function = inspect.unwrap(function)
+    annotations = getattr(function, "__annotations__", {})
+    if name not in annotations:
+        return Any
+    alone = types.SimpleNamespace(__annotations__={name: annotations[name]})
+    try:
+        return get_type_hints(alone, vars(typing) | function.__globals__)[name]
+    except (AttributeError, NameError, SyntaxError, TypeError):
+        return Any
+
+
+def alternatives(annotation: Any) -> list[Any]:
+    """Return the types that a union allows.
+
+    >>> alternatives(Annotated[int | None, "a count"])
+    [<class 'int'>, <class 'NoneType'>]
+    """
+    origin = get_origin(annotation)
+    if origin is Annotated:
+        return alternatives(get_args(annotation)[0])
+    if origin in (Union, types.UnionType):
+        return [option for member in get_args(annotation) for option in alternatives(member)]
+    if annotation is object or isinstance(annotation, typing.TypeVar):
+        return [Any]
+    return [annotation]
