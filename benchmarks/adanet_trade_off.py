@@ -14,20 +14,19 @@ from benchmarks.adanet import passes
 from benchmarks.timing import DEVICE, interleave
 from lightning_tricks.analysis import count_flops
 from lightning_tricks.cli.process import keep_freed_memory
-from lightning_tricks.core.hardware import fastest_precision
+from lightning_tricks.experiments.scored_runs import loader, open_runs, scored_split
 from lightning_tricks.layers import ResidualBlock
 from lightning_tricks.layers.gating import recorded_decisions
 from lightning_tricks.reporting.plots import new_figure
 from lightning_tricks.reporting.publish import save_figure
 from lightning_tricks.reporting.tables import markdown_table
-from lightning_tricks.runs.saved_run import SavedRun
+from lightning_tricks.runs.run import Run
 
 PLAIN = "plain ResNet"
 COSTS = ("MFLOPs", "ms, batch 1", "ms, batch 64")
 
 
-def named_network(run: SavedRun) -> tuple[str, nn.Module]:
-    run.load_served()
+def named_network(run: Run) -> tuple[str, nn.Module]:
     network, rate = run.model.network, run.model.target_rate
     if rate != 1:
         return "rates by block" if isinstance(rate, list) else f"rate {rate}", network
@@ -54,10 +53,10 @@ def score(network: nn.Module, images: Tensor, labels: Tensor) -> dict[str, float
 
 def main(folders: Sequence[str]) -> None:
     keep_freed_memory()
-    precision = fastest_precision("auto")
-    runs = [SavedRun(Path(folder), precision) for folder in folders]
+    runs = open_runs([Path(folder) for folder in folders])
+    precision = runs[0].precision
     networks = dict(map(named_network, runs))
-    images, labels = map(torch.cat, zip(*runs[0].loader(runs[0].scored_split), strict=True))
+    images, labels = map(torch.cat, zip(*loader(runs[0], scored_split(runs[0].data)), strict=True))
     images = images.to(DEVICE, memory_format=torch.channels_last)
     with runs[0].autocast():
         results = {name: score(network, images, labels) for name, network in networks.items()}

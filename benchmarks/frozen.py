@@ -12,15 +12,15 @@ from pathlib import Path
 from lightning.pytorch import Trainer
 
 from lightning_tricks.analysis.extractors import load_extractor
+from lightning_tricks.analysis.generator_scores import GeneratorScores
 from lightning_tricks.deploy import freeze
 from lightning_tricks.experiments.sample import SavedGenerator
 from lightning_tricks.reporting.tables import markdown_table
-from lightning_tricks.runs.export import Exportable
+from lightning_tricks.runs.run import Run
 from lightning_tricks.tasks import GAN
-from lightning_tricks.tasks.gan_evaluation import GeneratorScores
 
 
-def scores(run: Exportable) -> Iterator[float]:
+def scores(run: Run) -> Iterator[float]:
     model, loader = run.model, run.data.val_dataloader()
     trainer = Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
     yield trainer.validate(model, loader, verbose=False)[0][model.monitor]
@@ -43,8 +43,8 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     rows = [["network", "metric", "original", "frozen"]]
     for path in map(Path, sys.argv[1:]):
-        run = Exportable.from_checkpoint(path)
-        names = [type(getattr(run.model, run.part)).__name__, run.model.monitor]
+        run = Run.open(path)
+        names = [type(next(run.model.children())).__name__, run.model.monitor]
         values = distances(SavedGenerator(path)) if isinstance(run.model, GAN) else scores(run)
         rows.append([*names, *(f"{value:.4f}" for value in values)])
     print(markdown_table(rows))

@@ -1,1 +1,18 @@
-"""Training tricks for PyTorch Lightning. Import from the subpackages; this one loads nothing."""
+"""Training tricks for PyTorch Lightning. Importing this package alone loads nothing."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_tricks.experiments.compare.study import compare
+    from lightning_tricks.runs.run import Run
+
+__all__ = ["Run", "compare"]
+
+_HOMES = {"Run": "runs.run", "compare": "experiments.compare.study"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -5,7 +5,8 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_tricks.callbacks.base import Callback, callbacks_of
-from lightning_tricks.storage.formats import AVERAGED_KEY, PRECISION_KEY
+from lightning_tricks.storage.formats import AVERAGED_KEY, CLASSES_KEY, PRECISION_KEY
+from lightning_tricks.storage.specs import class_path
 
 
 class CheckpointEditor(Callback):
@@ -27,7 +28,11 @@ class CheckpointEditor(Callback):
 
 
 def describe_weights(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
-    """Note in which precision a checkpoint's weights were trained, and which averages they are."""
+    """Note the precision and classes of a checkpoint's run, and which averages it serves."""
+    parts = {"model": trainer.lightning_module, "data": getattr(trainer, "datamodule", None)}
+    checkpoint[CLASSES_KEY] = {
+        key: class_path(part) for key, part in parts.items() if part is not None
+    }
     checkpoint[PRECISION_KEY] = trainer.precision
     averaged = [getattr(editor, "served_label", None) for editor in _editors(trainer)]
     checkpoint[AVERAGED_KEY] = [label for label in averaged if label]

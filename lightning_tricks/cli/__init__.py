@@ -1,21 +1,25 @@
 """The `lightning-tricks` command. Nothing heavy is imported before a subcommand needs it."""
 
 import os
+import signal
 import sys
 import time
 from argparse import ArgumentError
 from collections.abc import Sequence
 from importlib import import_module
 from textwrap import fill
+from typing import NoReturn
 
 from lightning_tricks.cli.arguments import shipped_configs, take_flag
+from lightning_tricks.cli.errors import raised_in_users_code
 
+TRAINER = "trainer_commands"
 # Each command's module, in which a function has its name, and its purpose.
 COMMANDS = {
-    "fit": (None, "train a model, or resume from --ckpt_path"),
-    "validate": (None, "score a checkpoint on the validation split"),
-    "test": (None, "score a checkpoint on the test split"),
-    "predict": (None, "write a checkpoint's answers for --input images to --output"),
+    "fit": (TRAINER, "train a model, or resume from --ckpt_path"),
+    "validate": (TRAINER, "score a checkpoint on the validation split"),
+    "test": (TRAINER, "score a checkpoint on the test split"),
+    "predict": (TRAINER, "write a checkpoint's answers for --input images to --output"),
     "sample": ("sample", "draw images, interpolations or a truncation sweep from a GAN"),
     "export": ("export", "write safetensors, ONNX or Darknet weights"),
     "doctor": ("studies", "check a config's data, initialisation and rate in about a minute"),
@@ -54,25 +58,23 @@ def usage() -> str:
     )
 
 
-def _run(command: str, args: Sequence[str], started: float) -> None:
+def _run(command: str, args: Sequence[str], started: float, named: list[str]) -> None:
+    """Run a command, and add the packages and classes that the user names to `named`."""
     from lightning_tricks.cli.parsers import parse
 
     module, purpose = COMMANDS[command]
     trusted, args = take_flag(args, "--trust")
-    options = parse(command, purpose, args) if module else None
+    # The commands of the Trainer have LightningCLI's parser.
+    arguments = (args, started) if module == TRAINER else (parse(command, purpose, args),)
 
     from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-    from lightning_tricks.cli.process import prepare_process
+    from lightning_tricks.cli.process import prepare_process, users_names
 
     prepare_process(trusted)
+    named += users_names(args)
     try:
-        if module:
-            getattr(import_module(f"{__name__}.{module}"), command)(options)
-        else:
-            from lightning_tricks.cli.lightning_cli import TricksCLI
-
-            TricksCLI(command, args, started)
+        getattr(import_module(f"{__name__}.{module}"), command)(*arguments)
     except MisconfigurationException as error:
         raise ValueError(error) from error
     except ModuleNotFoundError as error:
@@ -92,9 +94,24 @@ def main(args: Sequence[str] | None = None) -> None:
         return
     if command not in COMMANDS:
         sys.exit(f"error: {command!r} is not a command. Choose from {', '.join(COMMANDS)}.")
+    named: list[str] = []
     try:
-        _run(command, rest, started)
+        _run(command, rest, started, named)
     except (ArgumentError, FloatingPointError, OSError, ValueError) as error:
         if os.environ.get(TRACEBACK_VARIABLE):
             raise
+        if bug := raised_in_users_code(error, named):
+            raise bug from bug.__cause__
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        _stopped_by(signal.SIGINT)
+    except SystemExit as stop:
+        # Lightning ends with status 0, as if the work were done.
+        if type(stop).__name__ == "SIGTERMException":
+            _stopped_by(signal.SIGTERM)
+        raise
+
+
+def _stopped_by(number: signal.Signals) -> NoReturn:
+    print(f"Stopped by {number.name}. A fit goes on with --ckpt_path RUN.", file=sys.stderr)
+    sys.exit(128 + number)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
+from lightning_tricks.storage.paths import as_path
+
 SHIPPED = Path(__file__).parents[1] / "configs"
 CONFIG_FLAGS = ("--config", "-c")
 
@@ -44,7 +46,7 @@ def output_path(*suffixes: str) -> Callable[[str], Path]:
     """Return an argument type for a file to write."""
 
     def checked(text: str) -> Path:
-        if (path := Path(text).expanduser()).suffix.lower() not in suffixes or path.is_dir():
+        if (path := as_path(text)).suffix.lower() not in suffixes or path.is_dir():
             raise ArgumentError(
                 None, f"--output must name a {' or '.join(suffixes)} file, not {text}."
             )

@@ -2,21 +2,25 @@
 
 from argparse import Namespace
 
-from lightning_tricks.runs.export import Exportable
+from lightning_tricks.runs.export import Export, export_run
+from lightning_tricks.runs.outputs import refuse_precious
+from lightning_tricks.runs.run import Run
+from lightning_tricks.tasks.darknet_pair import open_darknet_pair
 
 
 def export(options: Namespace) -> None:
-    darknet = options.cfg, options.weights
-    if options.ckpt_path and not (any(darknet) or options.names):
-        source = Exportable.from_checkpoint(options.ckpt_path, options.raw, options.root)
-    elif all(darknet) and not options.ckpt_path:
-        source = Exportable.from_darknet(options.cfg, options.weights, options.names)
+    darknet = [path for path in (options.cfg, options.weights, options.names) if path]
+    extra = {} if options.truncation is None else {"truncation": options.truncation}
+    if options.ckpt_path and not darknet:
+        run = Run.open(options.ckpt_path, root=options.root)
+        refuse_precious(options.output, [run.checkpoint.path], run.data)
+        written = export_run(run, options.output, options.use, **extra)
+    elif options.cfg and options.weights and not options.ckpt_path:
+        if options.use or options.root:
+            raise ValueError("--use, --raw and --data.root are for a run, not for Darknet files.")
+        refuse_precious(options.output, darknet)
+        pair = open_darknet_pair(options.cfg, options.weights, options.names)
+        written = Export(*pair).write(options.output, **extra)
     else:
         raise ValueError("Give either --ckpt_path, or --cfg and --weights.")
-    given = {path.resolve() for path in (options.ckpt_path, options.names, *darknet) if path}
-    written = [options.output]
-    if options.output.suffix.lower() == ".weights":
-        written += [options.output.with_suffix(suffix) for suffix in (".cfg", ".names")]
-    if same := given & {path.resolve() for path in written}:
-        raise ValueError(f"That would overwrite {same.pop()}. Choose another --output.")
-    print("Wrote", ", ".join(map(str, source.write(options.output, options.truncation))))
+    print("Wrote", ", ".join(map(str, written)))

@@ -8,6 +8,7 @@ from typing import NoReturn
 import yaml
 
 from lightning_tricks.cli.arguments import flag_values, output_path
+from lightning_tricks.storage.paths import as_path
 
 SWEEP = (0.04, 0.25, 0.5, 1.0, 1.5, 2.0, 4.0)
 DEFAULT = "default: %(default)s"
@@ -15,7 +16,7 @@ Add = Callable[..., object]
 
 
 def path(text: str) -> Path:
-    return Path(text).expanduser()
+    return as_path(text)
 
 
 def count(text: str) -> int:
@@ -40,7 +41,7 @@ def _runs(add: Add) -> None:
 
 def _judged(add: Add) -> None:
     add("--metric", help="default: the one that the model monitors")
-    add("--mode", choices=("min", "max"), help="which end of it is best")
+    add("--mode", choices=("min", "max"), help="whether its minimum or its maximum is best")
 
 
 def doctor(add: Add) -> None:
@@ -74,7 +75,10 @@ def tune(add: Add) -> None:
 
 def compare(add: Add) -> None:
     _runs(add)
-    add("--swag_samples", type=int, default=30, help=DEFAULT)
+    _judged(add)
+    add("--swag_samples", type=count, default=30, help=DEFAULT)
+    soup = "also average the runs' weights; default: if they were fine-tuned from the same"
+    add("--soup", action="store_const", const=True, help=soup)
     add("--wandb", metavar="PROJECT", help="also log the table to this W&B project")
 
 
@@ -105,12 +109,12 @@ def units(add: Add) -> None:
     add("--count", type=count, default=5, help=f"images for each unit; {DEFAULT}")
     add("--stride", type=count, help="of the occluder; default: 3, or more in a large field")
     add("--image_size", type=count, help="for a timm model; default: its own")
-    add("--output", type=output_path(".png"), default="units.png")
+    add("--output", type=output_path(".png"), help="default: units.png")
 
 
 def sample(add: Add) -> None:
-    add("--ckpt_path", type=path, required=True, help="ours, or the authors' G_ema.pth")
-    add("--output", type=path, default="samples.png", help="a .png grid, or a folder of files")
+    add("--ckpt_path", type=path, required=True, help="a run, or the authors' G_ema.pth")
+    add("--output", type=path, help="a .png grid, or a folder of files; default: samples.png")
     add("--classes", nargs="+", help="names or numbers; default: all, or ten in a grid")
     add(
         "--count",
@@ -128,8 +132,9 @@ def sample(add: Add) -> None:
 def export(add: Add) -> None:
     formats = ".safetensors", ".onnx", ".weights", ".ckpt"
     add("--output", type=output_path(*formats), required=True, help=f"one of {', '.join(formats)}")
-    add("--ckpt_path", type=path, help="one of our checkpoints")
-    add("--raw", action="store_true", help="its raw weights, and not the averaged ones")
+    add("--ckpt_path", type=path, help="a checkpoint or a run folder")
+    add("--use", metavar="NAME", help="which of its weights; default: those that it serves")
+    add("--raw", action="store_const", const="raw", dest="use", help="short for --use raw")
     add("--truncation", type=float, help="the one for which a GAN's BatchNorm statistics are made")
     add("--cfg", type=path, help="a Darknet .cfg, in place of a checkpoint")
     add("--weights", type=path, help="its .weights")
@@ -180,6 +185,9 @@ def _flags_in(file: Path) -> list[str]:
         raise ValueError(f"{file} must be YAML with lines of `flag: value`: {error}") from error
     flags = []
     for flag, value in content:
-        values = [] if value is True else value if isinstance(value, list) else [value]
-        flags += [f"--{flag}", *map(str, values)] * (value is not False and value is not None)
+        if value is False or value is None:
+            continue
+        flags.append(f"--{flag}")
+        if value is not True:
+            flags += map(str, value if isinstance(value, list) else [value])
     return flags

@@ -1,30 +1,42 @@
 """The commands that measure finished runs."""
 
+import shlex
 from argparse import Namespace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from lightning_tricks.analysis.attacks import STRENGTHS
-from lightning_tricks.core.hardware import fastest_precision
 from lightning_tricks.experiments.attack import attack_run, write_attacks
-from lightning_tricks.experiments.compare import Comparison
+from lightning_tricks.experiments.compare import study
 from lightning_tricks.experiments.geometry import connect, probe_run, run_sharpness
+from lightning_tricks.experiments.scored_runs import open_runs, run_names
 from lightning_tricks.reporting.panels import log_study_table
 from lightning_tricks.reporting.plots import plot_curves
 from lightning_tricks.reporting.publish import save_figure
 from lightning_tricks.reporting.tables import markdown_table
-from lightning_tricks.runs.saved_run import SavedRun, run_names
+from lightning_tricks.runs.outputs import refuse_precious, require_free
+from lightning_tricks.runs.recipes import read_recipes, write_recipes
+from lightning_tricks.runs.run import Run
 from lightning_tricks.storage.files import write_json
+from lightning_tricks.storage.run_folder import RunFolder
 
-# Each score's heading, and the factor and decimals with which it is shown.
-COLUMNS = {"accuracy": ("accuracy %", 100, 2), "nll": ("NLL", 1, 3), "ece": ("ECE %", 100, 2)}
+# What each command draws beside its output.
+FIGURES = {
+    "compare": ("reliability", "ensemble_size"),
+    "robustness": ("robustness", "attacked_gates"),
+    "geometry": ("paths",),
+}
 
 
-def _open_runs(command: str, options: Namespace) -> tuple[list[SavedRun], Path]:
-    precision = fastest_precision("auto")
-    runs = [SavedRun(path, precision, options.root) for path in options.runs]
-    return runs, options.output or runs[0].folder / f"{command}.json"
+def _open_runs(command: str, options: Namespace) -> tuple[list[Run], Path]:
+    runs = open_runs(options.runs, options.root)
+    output = options.output or runs[0].folder / f"{command}.json"
+    refuse_precious(output, data=runs[0].data)
+    beside = RunFolder(output.parent)
+    for name in () if beside.is_ours() else FIGURES.get(command, ()):
+        require_free(beside.figures / f"{name}.png")
+    return runs, output
 
 
 def robustness(options: Namespace) -> None:
@@ -43,31 +55,25 @@ def robustness(options: Namespace) -> None:
             rows.append([f"{name}: {title}", *(f"{100 * value:.1f}" for value in values)])
     print(markdown_table(rows))
     write_attacks(results, output)
-    print(f"\nWrote {output}, and figures to {output.parent / 'figures'}")
+    print(f"\nWrote {output}, and figures to {RunFolder(output.parent).figures}")
 
 
 def compare(options: Namespace) -> None:
     runs, output = _open_runs("compare", options)
-    comparison = Comparison(runs, options.swag_samples)
-    rows = comparison.rows()
-    print(f"{len(comparison.labels):,} {comparison.split} images.", end=" ")
-    print("In brackets: 95% interval of the paired difference from the first row.\n")
-    headings = ["weights", *(column[0] for column in COLUMNS.values()), "networks", "ms/image"]
-    print(markdown_table([headings, *(_cells(row, row is rows[0]) for row in rows)]))
-    comparison.write(rows, output)
+    for run in runs:
+        run.swag_samples = options.swag_samples
+    comparison = study.compare(runs, None, options.metric, options.mode, options.soup)
+    print(comparison)
+    comparison.write(output)
+    home = runs[0]
+    if home.recipes:
+        write_recipes(home.folder, read_recipes(home.folder) | home.recipes)
     if options.wandb:
-        log_study_table("compare", rows, project=options.wandb, dir=runs[0].folder.absolute())
-    print(f"\nWrote {output}, and figures to {output.parent / 'figures'}")
-
-
-def _cells(row: dict[str, Any], is_baseline: bool) -> list[str]:
-    cells = [row["name"]]
-    for score, (_, factor, decimals) in COLUMNS.items():
-        low, high = (f"{row[f'{score}_{end}'] * factor:+.{decimals}f}" for end in ("low", "high"))
-        cells.append(
-            f"{row[score] * factor:.{decimals}f}" + ("" if is_baseline else f" [{low}, {high}]")
-        )
-    return [*cells, str(row["networks"]), f"{row['ms_per_image']:.2f}"]
+        log_study_table("compare", comparison.records(), home.folder, project=options.wandb)
+    if comparison.best in home.names:
+        flags = ["--ckpt_path", str(options.runs[0]), "--use", comparison.best]
+        print(f"validate, predict and export take it as: {shlex.join(flags)}")
+    print(f"\nWrote {output}")
 
 
 def probe(options: Namespace) -> None:
@@ -99,7 +105,9 @@ def geometry(options: Namespace) -> None:
             }
             for key in ("train_loss", "accuracy")
         }
-        save_figure(plot_curves(panels, "t"), figure := output.parent / "figures" / "paths.png")
+        save_figure(
+            plot_curves(panels, "t"), figure := RunFolder(output.parent).figures / "paths.png"
+        )
         for shape, (_, accuracies) in panels["accuracy"].items():
             print(f"The lowest accuracy on the {shape} is {100 * min(accuracies):.1f}%.")
         print(f"Wrote {figure}")

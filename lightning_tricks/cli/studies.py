@@ -9,11 +9,13 @@ from typing import Any
 
 from lightning_tricks.cli.arguments import config_path
 from lightning_tricks.cli.runner import ConfigRunner
-from lightning_tricks.cli.tracking import logger_configs
 from lightning_tricks.experiments.outcomes import study_folder
 from lightning_tricks.reporting.panels import log_study_table
 from lightning_tricks.reporting.tables import markdown_table
+from lightning_tricks.runs.outputs import refuse_precious, require_free
+from lightning_tricks.runs.tracking import logger_configs
 from lightning_tricks.storage.files import claim_folder, write_json, write_text
+from lightning_tricks.storage.run_folder import RunFolder
 
 tell = partial(print, flush=True)
 
@@ -30,6 +32,9 @@ def _variant_flags(variant: str) -> list[str]:
 def ablate(options: Namespace) -> None:
     from lightning_tricks.experiments.ablate import ablate
 
+    if options.output:
+        refuse_precious(options.output)
+        require_free(options.output.with_suffix(".png"))
     overlays = {variant: _variant_flags(variant) for variant in options.variant}
     runner = ConfigRunner(options.fit_args)
     study = ablate(runner, overlays, options.seeds, options.metric, options.mode, tell)
@@ -44,7 +49,7 @@ def ablate(options: Namespace) -> None:
         group = arguments.get("group") or study.folder.name
         mode = "offline" if arguments["offline"] else None
         results = [study.base, *study.variants]
-        log_study_table("ablate", results, **place, group=group, mode=mode, dir=study.folder)
+        log_study_table("ablate", results, **place, group=group, mode=mode, folder=study.folder)
 
 
 def _cells(row: dict[str, Any]) -> list[str]:
@@ -60,6 +65,8 @@ def _cells(row: dict[str, Any]) -> list[str]:
 def tune(options: Namespace) -> None:
     from lightning_tricks.experiments.tune import Search, parse_space
 
+    if options.output:
+        refuse_precious(options.output)
     space = parse_space(options.search)
     search = Search(
         ConfigRunner(options.fit_args), space, options.sampler, options.metric, options.mode
@@ -78,7 +85,7 @@ def doctor(options: Namespace) -> None:
     runner = ConfigRunner(options.fit_args)
     config = runner.resolve()
     folder, findings = claim_folder(study_folder(runner, config, "doctor"), "version_"), []
-    for finding in examine(runner, config, folder / "figures"):
+    for finding in examine(runner, config, RunFolder(folder).figures):
         findings.append(finding)
         text = textwrap.indent(finding.message, " " * 24).lstrip()
         tell(f"{finding.status.upper():<6}{finding.check:<18}{text}")

@@ -36,15 +36,17 @@ def rows_in_dataset_order(own: Tensor, ranks: int) -> Tensor:
 
 
 class EvaluatedRows:
-    """Collects tensors with a row for each sample of a pass."""
+    """Collects tensors with a row for each sample of a pass. Rows past `length` are ignored."""
 
-    def __init__(self) -> None:
+    def __init__(self, length: int | None, ranks: int) -> None:
+        self.length = length
+        self.ranks = ranks
         self.batches: list[list[Tensor]] = []
 
     def add(self, *columns: Tensor) -> None:
         self.batches.append([column.detach().cpu() for column in columns])
 
-    def take(self, length: int | None, ranks: int) -> list[Tensor]:
-        """Return and forget each rank's first `length` rows, in the order of the dataset."""
-        columns, self.batches = zip(*self.batches, strict=True), []
-        return [rows_in_dataset_order(torch.cat(column)[:length], ranks) for column in columns]
+    def columns(self) -> list[Tensor]:
+        """Return the rows of all ranks, in the order of the dataset."""
+        own = [torch.cat(column)[: self.length] for column in zip(*self.batches, strict=True)]
+        return [rows_in_dataset_order(column, self.ranks) for column in own]

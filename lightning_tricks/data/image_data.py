@@ -34,7 +34,7 @@ from lightning_tricks.data.sources import is_fixed, read_splits
 from lightning_tricks.data.split_data import SplitData
 from lightning_tricks.data.split_names import SPLITS
 from lightning_tricks.data.unrecorded_split import UnrecordedSplit
-from lightning_tricks.storage.specs import UNSAVED, describe_arguments
+from lightning_tricks.storage.specs import UNSAVED
 
 # Rounding moves a measured mean by far less, and another sample of images by far more.
 SAME_STATISTIC = 2e-6
@@ -105,9 +105,7 @@ class ImageData(SplitData):
         train_fraction: float = 1.0,
         subset_seed: int | None = None,
     ) -> None:
-        arguments = describe_arguments(ImageData, locals())
         super().__init__(root, batch_size, num_workers)
-        self.save_hyperparameters(arguments, logger=False)
         if not 0 <= val_fraction < 1:
             raise ValueError(f"val_fraction must be in [0, 1), not {val_fraction}")
         if not 0 < train_fraction <= 1:
@@ -289,6 +287,23 @@ class ImageData(SplitData):
         if train:
             finish = replace(finish, shift=self.shift, padding=self.padding, flip=self.flip)
         return self._batched(dataset, train, workers, finish)
+
+    @property
+    def network_arguments(self) -> dict[str, Any]:
+        """The arguments of a network that these images decide."""
+        channels = self.format.channels
+        arguments: dict[str, Any] = {"num_classes": len(self.class_names), "in_channels": channels}
+        if self.format.size:
+            arguments["image_shape"] = [channels, *self.format.size]
+        return arguments
+
+    @property
+    def export_metadata(self) -> dict[str, Any]:
+        """The classes, and the preprocessing that an exported network expects."""
+        steps = {key: value for key, value in asdict(self.format).items() if key != "classes"}
+        resize = "the run's eval_transforms" if self._eval_transform else "scale and centre crop"
+        steps |= {"resize": resize, "pixel_range": [0, 1]}
+        return {"classes": self.class_names, "preprocessing": steps}
 
     def example_images(self, count: int, rng: torch.Generator) -> Tensor:
         """Return noise in the shape of an evaluation batch, without touching the dataset."""

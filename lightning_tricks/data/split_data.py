@@ -1,11 +1,11 @@
 """What the DataModules share: three splits, a record of them, and a loader for each."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Self
 
 import numpy as np
 import torch
@@ -25,10 +25,12 @@ from lightning_tricks.data.sides import Sides, SplitSettings
 from lightning_tricks.data.split_names import HELD_OUT, SPLITS
 from lightning_tricks.data.split_record import SplitRecord
 from lightning_tricks.data.unrecorded_split import UnrecordedSplit, rebuild_split
-from lightning_tricks.storage.trusted_loading import TrustedLoading
+from lightning_tricks.storage.checkpoints import Checkpoint
+from lightning_tricks.storage.described import Described
+from lightning_tricks.storage.paths import PathLike
 
 
-class SplitData(TrustedLoading, LightningDataModule):
+class SplitData(Described, LightningDataModule):
     """Serves `train`, `val` and `test` from datasets that hand out whole batches.
 
     Its state records the split that trained. With that state restored, known images keep their
@@ -40,8 +42,27 @@ class SplitData(TrustedLoading, LightningDataModule):
     #: How to get a test split.
     TEST_REMEDY = ""
 
+    config_section = "data"
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: PathLike | IO[bytes], trust: Collection[str] = (), **kwargs: Any
+    ) -> Self:
+        """Rebuild a run's data, with its classes and its split.
+
+        Args:
+            checkpoint_path: A file, a URL that fsspec opens, or a binary stream.
+            trust: Packages whose classes the checkpoint may name, beside the known ones.
+            **kwargs: Constructor arguments that replace the stored ones, such as `root`.
+        """
+        checkpoint = Checkpoint.read(checkpoint_path)
+        data = cls.rebuilt(checkpoint, trust, kwargs)
+        checkpoint.restore_data(data)
+        return data
+
     def __init__(self, root: str | Path, batch_size: int, num_workers: int | None) -> None:
         super().__init__()
+        self.record_arguments(logger=False)
         if batch_size < 1:
             raise ValueError(f"batch_size must be positive, not {batch_size}")
         self.root = str(root)

@@ -1,5 +1,6 @@
 """Writing ONNX, and checking it against ONNX Runtime."""
 
+import inspect
 import logging
 import os
 import warnings
@@ -19,6 +20,8 @@ from lightning_tricks.networks import Darknet
 from lightning_tricks.storage.files import replacing
 
 TOLERANCE = 1e-3
+#: Rows of example inputs: two to trace a free batch size, and one more to check it.
+EXAMPLES = 3
 
 
 class Decoded(nn.Module):
@@ -36,6 +39,27 @@ class Decoded(nn.Module):
         ]
 
 
+class ByKeyword(nn.Module):
+    """Passes its arguments on to a network under their names."""
+
+    def __init__(self, network: nn.Module, names: Sequence[str]) -> None:
+        super().__init__()
+        self.network = network
+        self.names = names
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.network(**dict(zip(self.names, inputs, strict=True)))
+
+
+def _with_enough_rows(example: Tensor) -> Tensor:
+    return example[torch.arange(max(EXAMPLES, len(example))) % len(example)]
+
+
+def _takes_any_number(network: nn.Module) -> bool:
+    first = next(iter(inspect.signature(network.forward).parameters.values()))
+    return first.kind is first.VAR_POSITIONAL
+
+
 def onnx_session(model: str | Path | bytes) -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
@@ -49,7 +73,7 @@ def save_onnx(
     network: nn.Module,
     path: str | Path,
     inputs: Mapping[str, Tensor],
-    outputs: Sequence[str],
+    outputs: Sequence[str] = (),
     metadata: Mapping[str, str] | None = None,
 ) -> None:
     """Write a folded network with a free batch size, unless ONNX Runtime gives other results.
@@ -57,12 +81,22 @@ def save_onnx(
     Args:
         network: Any module. It is left as it is.
         path: The file.
-        inputs: Its arguments by name, with at least three rows. Another batch size is checked.
-        outputs: Names for its results.
+        inputs: Its arguments by name, with any number of rows.
+        outputs: Names for its results; by default `output`, numbered if there are several.
         metadata: Text to store in the file.
     """
     folded = fold(network).cpu().float().to(memory_format=torch.contiguous_format)
-    examples = tuple(example.cpu() for example in inputs.values())
+    examples = tuple(_with_enough_rows(example.cpu()) for example in inputs.values())
+    device = next(network.parameters()).device
+    with torch.no_grad(), preserved_buffers_and_modes(network):
+        results = tree_leaves(network.eval()(*(example.to(device) for example in examples)))
+    expected = [result for result in results if isinstance(result, Tensor)]
+    if not outputs:
+        numbered = [f"output_{index}" for index in range(len(expected))]
+        outputs = numbered if len(expected) > 1 else ["output"]
+    free_batch: Any = [{0: "batch"}] * len(examples)
+    if _takes_any_number(network):
+        free_batch = [tuple(free_batch)]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
@@ -70,7 +104,7 @@ def save_onnx(
             tuple(example[:2].contiguous() for example in examples),
             input_names=list(inputs),
             output_names=list(outputs),
-            dynamic_shapes=[{0: "batch"}] * len(examples),
+            dynamic_shapes=free_batch,
             verbose=False,
         )
     assert program
@@ -80,14 +114,12 @@ def save_onnx(
         node.metadata_props.clear()
     content = program.model_proto.SerializeToString()
 
-    device = next(network.parameters()).device
-    with torch.no_grad(), preserved_buffers_and_modes(network):
-        expected = tree_leaves(network.eval()(*(example.to(device) for example in examples)))
     feed = {name: example.numpy() for name, example in zip(inputs, examples, strict=True)}
     for name, ours, theirs in zip(
         outputs, expected, onnx_session(content).run(None, feed), strict=True
     ):
-        error = (ours.cpu() - torch.from_numpy(theirs)).norm() / ours.norm().clamp_min(1e-9)
+        ours = ours.cpu().float()
+        error = (ours - torch.from_numpy(theirs)).norm() / ours.norm().clamp_min(1e-9)
         if not error <= TOLERANCE:
             raise ValueError(
                 f"ONNX Runtime's {name} are off by {error:.2g}, so nothing is written."

@@ -12,9 +12,9 @@ from lightning_tricks.analysis.paired import paired_difference
 from lightning_tricks.experiments.outcomes import (
     Outcome,
     Runner,
-    choose_metric,
     fingerprint,
     forget_files,
+    judged_metric,
     run_once,
     study_folder,
 )
@@ -77,10 +77,10 @@ def ablate(
         outcome, place = run_once(runner, configs[name] | {"seed_everything": seed}, folder)
         runs[name].append((outcome, place))
         if not outcome.diverged:
-            judged = judged or choose_metric(outcome, metric, mode)
+            judged = judged or judged_metric(outcome, metric, mode)
         result = "diverged" if outcome.diverged or not judged else f"{outcome.value(judged[0]):.4g}"
         tell(f"[{index}/{len(jobs)}] {name or 'base'}, seed {seed}: {result}")
-    metric, mode = judged or choose_metric(runs[BASE][0][0], metric, mode)
+    metric, mode = judged or judged_metric(runs[BASE][0][0], metric, mode)
 
     rows = {name: _row(name or "base", own, metric) for name, own in runs.items()}
     base = rows.pop(BASE)

@@ -5,19 +5,21 @@ from dataclasses import asdict
 from pathlib import Path
 
 from lightning_tricks.analysis.attacks import Robustness, robustness
+from lightning_tricks.experiments.scored_runs import loader, scored_split
 from lightning_tricks.reporting.plots import Curve, plot_curves
 from lightning_tricks.reporting.publish import save_figure
-from lightning_tricks.runs.saved_run import SavedRun
+from lightning_tricks.runs.run import Run
 from lightning_tricks.storage.files import write_json
+from lightning_tricks.storage.run_folder import RunFolder
 
 
-def attack_run(run: SavedRun, strengths: Sequence[float], jpeg_quality: int) -> Robustness:
+def attack_run(run: Run, strengths: Sequence[float], jpeg_quality: int) -> Robustness:
     """Attack the weights that a run serves, on its test split or else its validation split."""
-    run.load_served()
+    run.require("robustness", model=["log_probabilities"], data=["format"])
     mean, std = run.data.format.mean, run.data.format.std
     with run.autocast():
         return robustness(
-            run.model, run.loader(run.scored_split), mean, std, strengths, jpeg_quality
+            run.model, loader(run, scored_split(run.data)), mean, std, strengths, jpeg_quality
         )
 
 
@@ -33,7 +35,7 @@ def write_attacks(results: Mapping[str, Robustness], output: Path) -> None:
     figure = plot_curves(panels, "strength in grey levels")
     for ax in figure.axes:
         ax.set_ylim(0, 1)
-    save_figure(figure, output.parent / "figures" / "robustness.png")
+    save_figure(figure, RunFolder(output.parent).figures / "robustness.png")
 
     gated: dict[str, dict[str, Curve]] = {
         f"Execution rates, {name}": {
@@ -44,4 +46,6 @@ def write_attacks(results: Mapping[str, Robustness], output: Path) -> None:
         if result.execution_rates[0]
     }
     if gated:
-        save_figure(plot_curves(gated, "block"), output.parent / "figures" / "attacked_gates.png")
+        save_figure(
+            plot_curves(gated, "block"), RunFolder(output.parent).figures / "attacked_gates.png"
+        )

@@ -4,29 +4,28 @@ import hashlib
 import importlib.util
 import json
 import math
-import re
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-import torch
 from filelock import FileLock
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
 from lightning_tricks.callbacks.base import Stateful
+from lightning_tricks.core.finite import first_non_finite
+from lightning_tricks.core.metrics import choose_metric, monitored
 from lightning_tricks.data.folders import find_files
+from lightning_tricks.storage.checkpoints import Config
 from lightning_tricks.storage.files import write_json
-from lightning_tricks.tasks.task import Task
+from lightning_tricks.storage.paths import absolute, is_remote
+from lightning_tricks.storage.run_folder import RunFolder
 
-Config = dict[str, Any]
 # Trainer settings that cannot change a result.
 COSMETIC = "default_root_dir", "enable_progress_bar", "enable_model_summary", "logger"
-LOWER_IS_BETTER = re.compile(r"loss|err|nll|ece|frechet|fid|kid|mse|mae|perplexity|distance")
-HIGHER_IS_BETTER = re.compile(r"acc|map|f1|auc|iou|dice|precision|recall|reward|r2|psnr|ssim")
-CHECK_EVERY_N_STEPS = 50
 
 
 class Built(NamedTuple):
@@ -64,18 +63,15 @@ class Outcome:
 
 
 class Referee(Stateful):
-    """Times a run, and stops it once its weights are no longer finite."""
+    """Times a run, and notes whether it ended because its weights were no longer finite."""
 
     def __init__(self) -> None:
         self.outcome = Outcome({}, 0.0, False, None)
         self._since: float | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        best: Any = trainer.checkpoint_callback
-        if isinstance(pl_module, Task):
-            self.outcome.monitor = [pl_module.monitor, pl_module.monitor_mode]
-        elif getattr(best, "monitor", None):
-            self.outcome.monitor = [best.monitor, best.mode]
+        monitor: Any = monitored(pl_module, trainer.checkpoint_callbacks)
+        self.outcome.monitor = monitor and list(monitor)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._since = time.perf_counter()
@@ -85,23 +81,14 @@ class Referee(Stateful):
             self.outcome.seconds += time.perf_counter() - self._since
             self._since = time.perf_counter()
 
-    def check(self, pl_module: LightningModule) -> bool:
-        self.outcome.diverged |= not all(map(_finite, pl_module.parameters()))
-        return self.outcome.diverged
-
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._tick()
-        if trainer.global_step % CHECK_EVERY_N_STEPS == 0 and self.check(pl_module):
-            trainer.should_stop = True
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.check(pl_module)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, error: BaseException
     ) -> None:
-        self.check(pl_module)
-        self.outcome.diverged |= isinstance(error, FloatingPointError)
+        is_spoilt = first_non_finite(pl_module) is not None
+        self.outcome.diverged = is_spoilt or isinstance(error, FloatingPointError)
 
     def saved_state(self) -> dict[str, Any]:
         return {"seconds": self.outcome.seconds}
@@ -110,15 +97,11 @@ class Referee(Stateful):
         self.outcome.seconds = state["seconds"]
 
 
-def _finite(parameter: torch.Tensor) -> bool:
-    return bool(parameter.isfinite().all())
-
-
 def fingerprint(config: Config) -> str:
     """Hash a config with the files and the users' own modules that it names."""
     trainer = {key: value for key, value in config["trainer"].items() if key not in COSMETIC}
     decisive = config | {"trainer": trainer}
-    outputs = str(Path(config["trainer"].get("default_root_dir") or "runs").resolve())
+    outputs = str(absolute(config["trainer"]["default_root_dir"]))
     stamps = [_stamp(key, text, outputs) for key, text in _texts("", decisive)]
     described = json.dumps([decisive, stamps], sort_keys=True)
     return hashlib.sha256(described.encode()).hexdigest()[:12]
@@ -175,7 +158,7 @@ def run_once(
     folder = study / f"seed_{config['seed_everything']}_{fingerprint(config)}"
     folder.mkdir(parents=True, exist_ok=True)
     # Another study may be at work on the same run.
-    with FileLock(folder / ".study.lock"):
+    with nullcontext() if is_remote(folder) else FileLock(folder / ".study.lock"):
         return _outcome(runner, config, folder, callbacks), folder
 
 
@@ -191,33 +174,20 @@ def _outcome(
             if not referee.outcome.diverged:
                 raise
         outcome = referee.outcome
-        if (summary := folder / "summary.json").exists():
+        if (summary := RunFolder(folder).summary).exists():
             outcome.metrics = json.loads(summary.read_text(encoding="utf-8"))
         outcome.diverged |= any("loss" in k and v is None for k, v in outcome.metrics.items())
         write_json(saved, vars(outcome))
     return Outcome(**json.loads(saved.read_text(encoding="utf-8")))
 
 
-def choose_metric(outcome: Outcome, metric: str | None, mode: str | None) -> tuple[str, str]:
+def judged_metric(outcome: Outcome, metric: str | None, mode: str | None) -> tuple[str, str]:
     """Return the metric to judge by, and whether its `min` or its `max` is best."""
-    if metric is None and outcome.monitor:
-        metric = outcome.monitor[0]
-    validated = [name for name in outcome.metrics if name.lower().startswith("val")]
-    patterns = "acc", "loss", ""
-    ranked = ([name for name in validated if pattern in name.lower()] for pattern in patterns)
-    if metric is None and len(best := next(filter(None, ranked), [])) == 1:
-        metric = best[0]
-    if metric is None:
-        raise ValueError(f"Choose what to judge by with --metric, from {[*outcome.metrics]}.")
-    outcome.value(metric)
-    if mode is None and outcome.monitor and outcome.monitor[0] == metric:
-        mode = outcome.monitor[1]
-    lower, higher = (bool(p.search(metric.lower())) for p in (LOWER_IS_BETTER, HIGHER_IS_BETTER))
-    if mode is None and lower == higher:
-        raise ValueError(f"Is more of {metric} better? Say so with --mode max or --mode min.")
-    return metric, mode or ("min" if lower else "max")
+    if metric:
+        outcome.value(metric)
+    logged = outcome.metrics.keys() - {"seconds"}
+    return choose_metric(sorted(logged), metric, mode, outcome.monitor)
 
 
 def study_folder(runner: Runner, config: Config, kind: str) -> Path:
-    root = Path(config["trainer"].get("default_root_dir") or "runs").expanduser()
-    return root.resolve() / f"{runner.name}-{kind}"
+    return absolute(config["trainer"]["default_root_dir"]) / f"{runner.name}-{kind}"

@@ -7,50 +7,48 @@ from dataclasses import replace
 from difflib import get_close_matches
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor
 
 from lightning_tricks.analysis.extractors import load_extractor
+from lightning_tricks.analysis.generator_scores import GeneratorScores, Scores
 from lightning_tricks.analysis.sampling import BATCH, Sampler, seeded_noise
-from lightning_tricks.core.hardware import autocast, best_device, fastest_dtype
+from lightning_tricks.core.hardware import AUTOCAST, autocast, best_device, fastest_dtype
 from lightning_tricks.core.pixels import to_bytes
 from lightning_tricks.core.progress import progress
-from lightning_tricks.data import ImageData
 from lightning_tricks.deploy import freeze
 from lightning_tricks.deploy.biggan_files import is_biggan, load_biggan
-from lightning_tricks.runs.building import rebuild
-from lightning_tricks.runs.checkpoints import read_checkpoint
+from lightning_tricks.runs.run import Run
 from lightning_tricks.storage.files import file_name, replacing
-from lightning_tricks.storage.weight_files import load_weights, read_weights
-from lightning_tricks.tasks import GAN
-from lightning_tricks.tasks.gan_evaluation import GeneratorScores, Scores
+from lightning_tricks.storage.weight_files import read_weights
 
 
 class SavedGenerator:
-    """The generator of one of our checkpoints, or of one of the authors' files.
+    """The generator of a run, or of one of the authors' files.
 
     Args:
-        path: The file.
+        path: The run folder or the file.
         root: Where the run's data is now, if it has moved.
     """
 
     def __init__(self, path: Path, root: str | None = None) -> None:
         self.device = best_device()
-        self.model: GAN | None = None
-        self.data: ImageData | None = None
-        if is_biggan(read_weights(path)):
+        self.model: Any = None
+        self.data: Any = None
+        self.dtype = fastest_dtype(self.device)
+        if not path.is_dir() and is_biggan(read_weights(path)):
             self.sampler = Sampler.of(load_biggan(path).to(self.device))
         else:
-            checkpoint = read_checkpoint(path)
-            model, data = rebuild(checkpoint, path, root)
-            if not isinstance(model, GAN):
-                raise ValueError(f"{path} holds a {type(model).__name__}, not a GAN.")
-            load_weights(model, checkpoint["state_dict"], str(path))
-            self.model, self.sampler = model.to(self.device), model.sampler
-            self.data = data if isinstance(data, ImageData) else None
-        names = self.data.class_names if self.data else []
+            run = Run.open(path, root=root)
+            run.require("sample", model=["sampler"])
+            self.model = run.model.to(self.device)
+            self.sampler = self.model.sampler
+            self.data = run.data
+            self.dtype = AUTOCAST.get(run.precision, torch.float32)
+        names = getattr(self.data, "class_names", [])
         self.class_names = [*names, *map(str, range(len(names), self.sampler.num_classes))]
 
     def labels(self, classes: Sequence[str]) -> list[int]:
@@ -75,8 +73,10 @@ class SavedGenerator:
         sampler = self.sampler
         noise = seeded_noise(range(BATCH), sampler.noise_size, truncation).to(self.device)
         labels = torch.arange(BATCH, device=self.device) % sampler.num_classes
-        with autocast(self.device, fastest_dtype(self.device)), sampler.standing(truncation):
-            generator = freeze(sampler.generator, noise, labels, calls=images / BATCH)
+        with autocast(self.device, self.dtype), sampler.standing(truncation):
+            generator = freeze(
+                sampler.generator, noise, labels, dtype=self.dtype, calls=images / BATCH
+            )
             yield replace(sampler, generator=generator)
 
     def grid(self, labels: Sequence[int], seeds: Sequence[int], truncation: float | None) -> Tensor:
@@ -131,7 +131,7 @@ class SavedGenerator:
     ) -> list[dict[str, float]]:
         """Score each truncation against the validation images, as validation does."""
         if self.model is None or self.data is None:
-            raise ValueError("A curve needs a checkpoint of a run on ImageData.")
+            raise ValueError("A curve needs a run with its DataModule.")
         extractor = extractor or self.model.extractor
         collected, rows = GeneratorScores(load_extractor(extractor).to(self.device)), []
         for truncation in progress(truncations, "Scoring truncations"):
@@ -144,9 +144,8 @@ class SavedGenerator:
         self, collected: GeneratorScores, sampler: Sampler, truncation: float | None
     ) -> Scores:
         """Compare a sampler, whose statistics are in place, with the validation images."""
-        assert self.model is not None
-        assert self.data is not None
         for batch in self.data.val_dataloader():
             on_device = tuple(part.to(self.device) for part in batch)
-            collected.update(*self.model.unpack(on_device, self.data), sampler, truncation)
+            images, labels = self.model.unpack(on_device, self.data)
+            collected.update(images, labels, sampler, truncation)
         return collected.compute()

@@ -24,12 +24,13 @@ from lightning_tricks.callbacks.base import Stateful
 from lightning_tricks.experiments.outcomes import (
     Config,
     Runner,
-    choose_metric,
     fingerprint,
     forget_files,
+    judged_metric,
     run_once,
     study_folder,
 )
+from lightning_tricks.storage.paths import is_remote
 
 SAMPLERS: dict[str, Callable[[int], optuna.samplers.BaseSampler]] = {
     "grid": optuna.samplers.RandomSampler,
@@ -125,8 +126,10 @@ class Search:
                 self.config({key: value})
         base = self.config({})
         self.folder = study_folder(runner, base, "tune")
+        if is_remote(self.folder):
+            raise ValueError("A search appends to its journal, so default_root_dir must be local.")
         outcome, _ = run_once(runner, base, self.folder)
-        self.metric, self.mode = choose_metric(outcome, metric, mode)
+        self.metric, self.mode = judged_metric(outcome, metric, mode)
         self.base_value, self.sign = outcome.value(self.metric), 1 if self.mode == "max" else -1
         identity = json.dumps([fingerprint(base), repr(space), sampler, self.metric, self.mode])
         name = hashlib.sha256(identity.encode()).hexdigest()[:12]

@@ -1,6 +1,7 @@
 """Interactive panels for W&B, beside the figures that every logger gets."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from lightning_tricks.core.namespaces import has_class
 from lightning_tricks.core.pixels import to_bytes
 from lightning_tricks.layers.detections import Boxes, confident
 from lightning_tricks.reporting.plots import Curve
+from lightning_tricks.storage.paths import is_remote
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -68,12 +70,16 @@ def publish_boxes(
         logger.log_image(f"boxes/{name}", pixels, boxes=boxes)
 
 
-def log_study_table(name: str, rows: Sequence[Mapping[str, Any]], **run_options: Any) -> None:
+def log_study_table(
+    name: str, rows: Sequence[Mapping[str, Any]], folder: Path, **run_options: Any
+) -> None:
     """Log the plain values of some rows as `tables/<name>`, in a W&B run of their own."""
     import wandb
 
     plain = (key for row in rows for key in row if isinstance(row[key], str | int | float))
     columns: list[Any] = list(dict.fromkeys(plain))
     table = wandb.Table(columns, [[row.get(key) for key in columns] for row in rows])
-    with wandb.init(job_type=name, name=name, **run_options) as run:
+    # W&B's own files need a local disk.
+    local = None if is_remote(folder) else folder.absolute()
+    with wandb.init(job_type=name, name=name, dir=local, **run_options) as run:
         run.log({f"tables/{name}": table})

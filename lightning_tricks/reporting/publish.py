@@ -1,5 +1,8 @@
 """Sending a figure to the run folder and to the loggers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,13 +12,15 @@ from PIL import Image
 
 from lightning_tricks.core.namespaces import has_class
 from lightning_tricks.storage.files import replacing
-from lightning_tricks.storage.paths import as_path
+from lightning_tricks.storage.paths import as_path, is_remote
+from lightning_tricks.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 #: Marks our figures, so that a later command can tell them from a user's pictures.
 SOFTWARE = "lightning_tricks"
+_IS_PUBLISHING = ContextVar("is_publishing", default=True)
 
 
 def run_folder(trainer: "Trainer") -> Path:
@@ -30,9 +35,23 @@ def run_folder(trainer: "Trainer") -> Path:
     return as_path(logger.save_dir or trainer.default_root_dir) / str(logger.name) / version
 
 
+def is_publishing() -> bool:
+    return _IS_PUBLISHING.get()
+
+
 def save_figure(figure: Figure, path: Path) -> None:
     with replacing(path) as temporary:
         figure.savefig(temporary, format="png", metadata={"Software": SOFTWARE})
+
+
+@contextmanager
+def publishing_nothing() -> Iterator[None]:
+    """Drop the figures of a block, whose Trainer only measures and has no folder."""
+    token = _IS_PUBLISHING.set(False)
+    try:
+        yield
+    finally:
+        _IS_PUBLISHING.reset(token)
 
 
 def publish_figure(trainer: "Trainer", name: str, figure: Figure, key: str | None = None) -> None:
@@ -40,13 +59,14 @@ def publish_figure(trainer: "Trainer", name: str, figure: Figure, key: str | Non
 
     Figures of one `key`, by default their name, share a panel there.
     """
-    if not trainer.is_global_zero or trainer.fast_dev_run:  # type: ignore[attr-defined]
+    if not (trainer.is_global_zero and is_publishing()) or trainer.fast_dev_run:  # type: ignore[attr-defined]
         return
-    path = run_folder(trainer) / "figures" / f"{name}.png"
+    path = RunFolder(run_folder(trainer)).figures / f"{name}.png"
     save_figure(figure, path)
     for logger in trainer.loggers:
         if has_class(logger, "WandbLogger"):
-            logger.log_image(f"figures/{key or name}", [_pixels(path)])  # type: ignore[attr-defined]
+            picture = _pixels(path) if is_remote(path) else str(path)
+            logger.log_image(f"figures/{key or name}", [picture])  # type: ignore[attr-defined]
         elif has_class(logger, "TensorBoardLogger"):
             logger.experiment.add_image(  # type: ignore[attr-defined]
                 f"figures/{key or name}", _pixels(path), trainer.global_step, dataformats="HWC"

@@ -1,16 +1,16 @@
-"""Writing checkpoints so that a kill or a full disk leaves the previous one whole."""
+"""How the Trainer of a command reads and writes its checkpoints."""
 
-from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from lightning_tricks.storage.files import replacing
+from lightning_tricks.storage.checkpoints import Checkpoint
+from lightning_tricks.storage.paths import as_path
+from lightning_tricks.storage.torch_files import write_torch_file
 
 
-class AtomicCheckpointIO(TorchCheckpointIO):
-    """Writes beside the target and then renames.
+class RunCheckpointIO(TorchCheckpointIO):
+    """Writes beside the target and then renames, and reads with our checks and migrations.
 
     Lightning's own goes through the system's temporary folder. From another file system that is a
     copy, over the previous checkpoint.
@@ -19,12 +19,8 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
-        if "://" in str(path) or storage_options is not None:
-            super().save_checkpoint(checkpoint, path, storage_options)
-            return
-        try:
-            with replacing(Path(path)) as temporary, temporary.open("wb") as file:
-                torch.save(checkpoint, file)
-        except (OSError, RuntimeError) as error:
-            cause = error.__context__ if isinstance(error.__context__, OSError) else error
-            raise OSError(f"Could not write {path}, so it is as it was: {cause}") from error
+        write_torch_file(as_path(path), checkpoint)
+
+    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
+        # A resumed run replaces the file.
+        return Checkpoint.read(path, mapped=False).content

@@ -1,166 +1,177 @@
-"""From a checkpoint, or from Darknet's files, to the files that others can load."""
+"""From a model with its weights in place to the files that others can load."""
 
+import copy
+import inspect
 import json
-from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+import tempfile
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import lightning
-import torch
-from torch import Tensor, nn
+from lightning.pytorch import LightningModule
+from torch import Tensor
 
-from lightning_tricks.analysis.sampling import seeded_noise
-from lightning_tricks.data import DetectionData, ImageData
-from lightning_tricks.data.detection.yolo_txt import read_names
-from lightning_tricks.deploy import load_darknet, save_darknet
-from lightning_tricks.deploy.onnx_files import Decoded, save_onnx
-from lightning_tricks.layers import HashedLinear
-from lightning_tricks.runs.building import rebuild
-from lightning_tricks.runs.checkpoints import read_checkpoint
-from lightning_tricks.runs.saved_run import SavedRun
-from lightning_tricks.storage.files import replacing, write_text
-from lightning_tricks.storage.specs import UNSAVED
-from lightning_tricks.storage.weight_files import load_weights, write_safetensors
-from lightning_tricks.tasks import GAN, AdaNetClassifier, Detector
-from lightning_tricks.tasks.task import Task
+from lightning_tricks.deploy.exported import Exported
+from lightning_tricks.deploy.onnx_files import ByKeyword, save_onnx
+from lightning_tricks.runs.ensembling import Joined, returns_logits
+from lightning_tricks.runs.run import Run
+from lightning_tricks.runs.weight_sets import RAW, STORED, WeightSet
+from lightning_tricks.storage.files import copy_file
+from lightning_tricks.storage.formats import (
+    ARGUMENT_KEYS,
+    AVERAGED_KEY,
+    CLASSES_KEY,
+    CONFIG_KEY,
+    FORMAT_KEY,
+    FORMAT_VERSION,
+    PRECISION_KEY,
+)
+from lightning_tricks.storage.specs import class_path
+from lightning_tricks.storage.torch_files import write_torch_file
+from lightning_tricks.storage.weight_files import write_safetensors
 
-EXAMPLES = 3
+
+def export_run(run: Run, output: Path, use: str | None = None, **options: Any) -> list[Path]:
+    """Write one of a run's sets of weights, by default the served one, and return the files."""
+    chosen = run.weight_set(use or run.served)
+    name = chosen.name
+    if len(chosen.members) > 1:
+        return _export_ensemble(run, chosen, output, options)
+    notes: dict[str, Any] = {PRECISION_KEY: run.precision}
+    if name != STORED:
+        notes[AVERAGED_KEY] = [] if name == RAW else [name]
+    if config := run.checkpoint.content.get(CONFIG_KEY):
+        # Loggers and callbacks are of no use without the state of training.
+        notes[CONFIG_KEY] = {key: value for key, value in config.items() if key != "trainer"}
+    with closing(run.each_member(chosen)) as holders:
+        holder = next(holders)
+        if holder is not run:
+            notes.pop(CONFIG_KEY, None)
+        return Export(holder.model, run.data, notes).write(output, **options)
+
+
+def _export_ensemble(
+    run: Run, chosen: WeightSet, output: Path, options: dict[str, Any]
+) -> list[Path]:
+    if output.suffix.lower() not in (".onnx", ".safetensors"):
+        raise ValueError(
+            f"A {output.suffix} file holds one network, and {chosen.name} has "
+            f"{len(chosen.members)}. Export to .onnx or .safetensors, or call predict with --use."
+        )
+    copies = [copy.deepcopy(holder.model) for holder in run.each_member(chosen)]
+    offers = [Export(model, run.data).offer(options) for model in copies]
+    join = partial(Joined, shares=chosen.shares, logits=returns_logits(run.model))
+    if part := getattr(run.model, "ensemble_part", ""):
+        whole = copy.deepcopy(run.model)
+        whole.set_submodule(part, join([model.get_submodule(part) for model in copies]))
+        exported = Export(whole, run.data).offer(options)
+    else:
+        exported = replace(offers[0], network=join([offer.network for offer in offers]))
+    exported.weights = join(
+        [offer.network if offer.weights is None else offer.weights for offer in offers]
+    )
+    exported.metadata["members"] = len(copies)
+    return Export(run.model, run.data).write_offer(exported, output)
 
 
 @dataclass
-class Exportable:
-    """A task with its weights in place, and the data that knows its classes and preprocessing."""
+class Export:
+    """A model and its data, ready to be written.
 
-    model: Task
+    Attributes:
+        model: Its optional `exported` decides what the files hold.
+        data: Its DataModule, or None.
+        notes: Further entries of a `.ckpt`.
+    """
+
+    model: LightningModule
     data: Any
+    notes: dict[str, Any] = field(default_factory=dict)
 
-    @classmethod
-    def from_checkpoint(
-        cls, path: Path, raw: bool = False, root: str | None = None
-    ) -> "Exportable":
-        checkpoint = read_checkpoint(path)
-        model, data = rebuild(checkpoint, path, root)
-        if not (isinstance(model, Task) and isinstance(data, ImageData | DetectionData)):
-            raise ValueError(f"{path} is not a run of one of our tasks on one of our DataModules.")
-        if raw and isinstance(model, AdaNetClassifier):
-            # The saved thresholds are those of the averaged weights.
-            (run := SavedRun(path, root=root)).load_raw()
-            return cls(run.model.cpu(), run.data)
-        weights = dict(checkpoint["state_dict"])
-        for state in checkpoint.get("callbacks", {}).values() if raw else ():
-            weights |= state.get("raw", {})
-        load_weights(model, weights, str(path))
-        return cls(model.eval(), data)
-
-    @classmethod
-    def from_darknet(cls, cfg: Path, weights: Path, names: Path | None) -> "Exportable":
-        network = load_darknet(cfg, weights)
-        classes = read_names(str(names)) if names else list(map(str, range(network.num_classes)))
-        if len(classes) != network.num_classes:
-            raise ValueError(f"{names} has {len(classes)} names for {network.num_classes} classes.")
-        data = DetectionData(image_size=network.image_size, channels=network.channels)  # type: ignore[arg-type]
-        data.load_state_dict({"classes": classes, "category_ids": list(range(len(classes)))})
-        return cls(Detector(network).eval(), data)
-
-    @property
-    def part(self) -> str:
-        return "generator" if isinstance(self.model, GAN) else "network"
-
-    def metadata(self, truncation: float | None) -> dict[str, str]:
-        """Return JSON texts: the classes, the preprocessing, and how to build the network."""
-        facts: dict[str, Any] = {"classes": self.data.class_names}
-        if isinstance(self.data, DetectionData):
-            facts["category_ids"] = self.data.categories.category_ids
-            facts["preprocessing"] = {
-                "channels": self.data.channels,
-                "size": self.data.size,
-                "resize": "letterbox",
-                "fill": 0.5,
-                "pixel_range": [0, 1],
-            }
-        elif isinstance(self.model, GAN):
-            facts |= {
-                "noise_size": self.model.sampler.noise_size,
-                "truncation": truncation,
-                "pixel_range": [-1, 1],
-            }
-        else:
-            steps = {
-                key: value for key, value in asdict(self.data.format).items() if key != "classes"
-            }
-            arguments = self.data.hparams
-            unsaved = arguments.get(UNSAVED, [])
-            custom = arguments.get("eval_transforms") or "eval_transforms" in unsaved
-            resize = "the run's eval_transforms" if custom else "scale and centre crop"
-            facts["preprocessing"] = steps | {"resize": resize, "pixel_range": [0, 1]}
-        facts["network"] = self.model.hparams.get(self.part)
-        return {key: json.dumps(value) for key, value in facts.items()}
-
-    def write(self, output: Path, truncation: float | None = None) -> list[Path]:
+    def write(self, output: Path, **options: Any) -> list[Path]:
         """Write the format that the suffix names, and return the files."""
-        model = self.model
-        if truncation is not None and not isinstance(model, GAN):
-            raise ValueError("--truncation is for a GAN.")
-        writers = {
-            ".safetensors": self._safetensors,
-            ".onnx": self._onnx,
-            ".weights": self._darknet,
-            ".ckpt": self._checkpoint,
-        }
-        with model.sampler.standing(truncation) if isinstance(model, GAN) else nullcontext():
-            companions = writers[output.suffix.lower()](output, self.metadata(truncation))
-        return [output, *(companions or [])]
+        return self.write_offer(self.offer(options), output)
 
-    def _safetensors(self, output: Path, metadata: dict[str, str]) -> None:
-        if getattr(self.model, "preprocess", None):
-            raise ValueError("The network alone would lack its preprocess layer. Export to .onnx.")
-        state = self.model.get_submodule(self.part).state_dict()
-        write_safetensors(output, state, metadata)
+    def write_offer(self, exported: Exported, output: Path) -> list[Path]:
+        suffix = output.suffix.lower()
+        if reason := exported.refusals.get(suffix):
+            raise ValueError(reason)
+        metadata = {key: json.dumps(value) for key, value in exported.metadata.items()}
+        with exported.context():
+            if suffix in exported.writers:
+                return _write_with_companions(exported.writers[suffix], output)
+            if suffix == ".safetensors":
+                holder = exported.network if exported.weights is None else exported.weights
+                state = holder.state_dict()
+                tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
+                write_safetensors(output, tensors, metadata)
+            elif suffix == ".onnx":
+                if not exported.inputs:
+                    raise ValueError(
+                        "ONNX needs example inputs. Set the module's example_input_array."
+                    )
+                save_onnx(exported.network, output, exported.inputs, exported.outputs, metadata)
+            elif suffix == ".ckpt":
+                write_torch_file(output, self._checkpoint())
+            else:
+                raise ValueError(f"{type(self.model).__name__} cannot be written as {suffix}.")
+        return [output]
 
-    def _onnx(self, output: Path, metadata: dict[str, str]) -> None:
-        model, rng = self.model, torch.Generator().manual_seed(0)
-        if any(isinstance(layer, HashedLinear) for layer in model.modules()):
-            raise ValueError("ONNX cannot hold the tables of a HashedLinear. Use .safetensors.")
-        network: nn.Module
-        inputs: dict[str, Tensor]
-        if isinstance(model, GAN):
-            network, outputs = model.generator, ["images"]
-            labels = torch.arange(EXAMPLES) % model.sampler.num_classes
-            inputs = {
-                "noise": seeded_noise(range(EXAMPLES), model.sampler.noise_size),
-                "labels": labels,
-            }
-        elif isinstance(model, Detector):
-            network, outputs = Decoded(model.network, model.loss.box_coding), ["boxes", "scores"]
-            inputs = {
-                "images": torch.rand(EXAMPLES, self.data.channels, *self.data.size, generator=rng)
-            }
-        else:
-            network, outputs = model, ["logits"]
-            inputs = {"images": self.data.example_images(EXAMPLES, rng)}
-        save_onnx(network, output, inputs, outputs, metadata)
+    def offer(self, options: dict[str, Any]) -> Exported:
+        member: Any = getattr(self.model, "exported", None)
+        taken = inspect.signature(member).parameters if member else {}
+        if odd := [name for name in options if name not in taken]:
+            raise ValueError(f"--{odd[0]} has no meaning for a {type(self.model).__name__}.")
+        if member:
+            return member(self.data, **options)
+        inputs = _example_inputs(self.model)
+        by_keyword = isinstance(self.model.example_input_array, dict)
+        network = ByKeyword(self.model, list(inputs)) if by_keyword else self.model
+        return Exported(network, inputs, weights=self.model)
 
-    def _darknet(self, output: Path, metadata: dict[str, str]) -> list[Path]:
-        model = self.model
-        if not isinstance(model, Detector):
-            raise ValueError("Only a detector can be written as Darknet weights.")
-        if type(model.loss.box_coding) is not type(model.network.box_coding):
-            raise ValueError(f"Darknet cannot decode {type(model.loss.box_coding).__name__}.")
-        model.network.sections[0].set(height=self.data.size[0], width=self.data.size[1])
-        cfg, names = output.with_suffix(".cfg"), output.with_suffix(".names")
-        save_darknet(model.network, output, cfg)
-        write_text(names, "".join(" ".join(name.split()) + "\n" for name in self.data.class_names))
-        return [cfg, names]
-
-    def _checkpoint(self, output: Path, metadata: dict[str, str]) -> None:
-        checkpoint = {
+    def _checkpoint(self) -> dict[str, Any]:
+        checkpoint: dict[str, Any] = {
             "state_dict": self.model.state_dict(),
-            "hyper_parameters": dict(self.model.hparams),
-            "datamodule_hyper_parameters": dict(self.data.hparams),
-            type(self.data).__qualname__: self.data.state_dict(),
             "pytorch-lightning_version": lightning.__version__,
+            FORMAT_KEY: FORMAT_VERSION,
+            CLASSES_KEY: {},
         }
+        for section, part in {"model": self.model, "data": self.data}.items():
+            if hasattr(part, "hparams"):
+                checkpoint[ARGUMENT_KEYS[section]] = dict(part.hparams)
+                checkpoint[CLASSES_KEY][section] = class_path(part)
+        if hasattr(self.data, "hparams") and (state := self.data.state_dict()):
+            checkpoint[type(self.data).__qualname__] = state
         self.model.on_save_checkpoint(checkpoint)
-        with replacing(output) as temporary:
-            torch.save(checkpoint, temporary)
+        return checkpoint | self.notes
+
+
+def _example_inputs(model: LightningModule) -> dict[str, Tensor]:
+    """Name the `example_input_array` by the arguments of `forward`, as Lightning passes it."""
+    example = model.example_input_array
+    if example is None or isinstance(example, dict):
+        return dict(example or {})
+    tensors = example if isinstance(example, tuple) else (example,)
+    names = list(inspect.signature(model.forward).parameters)
+    if len(names) < len(tensors):
+        names = [f"input_{index}" for index in range(len(tensors))]
+    return dict(zip(names, tensors, strict=False))
+
+
+def _write_with_companions(writer: Any, output: Path) -> list[Path]:
+    """Write a format of several files. Only the one that the user named may replace another."""
+    with tempfile.TemporaryDirectory() as folder:
+        writer(Path(folder, output.name))
+        made = {output.with_name(path.name): path for path in sorted(Path(folder).iterdir())}
+        for target, path in made.items():
+            if target != output and target.exists() and target.read_bytes() != path.read_bytes():
+                raise ValueError(
+                    f"That would overwrite {target}, which you did not name. Move it, or choose "
+                    "another --output."
+                )
+        for target, path in made.items():
+            copy_file(path, target)
+    return [output, *(target for target in made if target != output)]

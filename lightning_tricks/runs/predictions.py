@@ -1,137 +1,132 @@
-"""Writing a model's answers for image files."""
+"""Writing a model's answers: as the module says, or else whatever its `predict_step` returns."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import BasePredictionWriter
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
-from lightning_tricks.core.hardware import AUTOCAST
-from lightning_tricks.core.ranks import from_all_ranks
-from lightning_tricks.data import DetectionData
-from lightning_tricks.data.decoding import read_upright
-from lightning_tricks.deploy import freeze
-from lightning_tricks.layers.detections import Boxes, confident
-from lightning_tricks.reporting.box_plots import draw_boxes
-from lightning_tricks.storage.files import replacing, write_csv, write_json
-from lightning_tricks.tasks.classifier import KNOWN_NETWORKS, Classifier
-from lightning_tricks.tasks.task import Task
+from lightning_tricks.core.namespaces import provides_loader
+from lightning_tricks.runs.outputs import make_way, refuse_precious, require_free
+from lightning_tricks.storage.files import write_csv
+from lightning_tricks.storage.paths import as_path
+from lightning_tricks.storage.torch_files import write_torch_file
 
 
-class Freezing(Callback):
-    """Replaces a task's network by its frozen form once the first batch shows the shapes."""
+class PlainWriter(Callback):
+    """Saves each batch's predictions as they are in `.pt`, or a row for each sample in `.csv`."""
 
-    def on_predict_batch_start(
-        self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, *_: Any
+    def __init__(self, files: Sequence[str] | None, output: Path | None) -> None:
+        self.files = files
+        self.output = output or Path("predictions.pt")
+        if self.output.suffix.lower() not in (".pt", ".csv") or self.output.is_dir():
+            raise ValueError(f"--output must name a .pt or .csv file, not {output}.")
+        self.batches: list[Any] = []
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.world_size > 1:
+            raise ValueError(
+                "These predictions are kept in order on one device. Set --trainer.devices 1."
+            )
+
+    def on_predict_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any, **__: Any
     ) -> None:
-        network: Any = getattr(pl_module, "network", None)
-        if (
-            batch_idx == 0
-            and isinstance(pl_module, Task)
-            and type(network).__module__.startswith(KNOWN_NETWORKS)
+        if self.output.suffix.lower() == ".csv" and not (
+            isinstance(outputs, Tensor) and outputs.ndim
         ):
-            images = pl_module.prepared(batch[0]) if isinstance(pl_module, Classifier) else batch[0]
-            dtype = AUTOCAST.get(trainer.precision, images.dtype)
-            calls = trainer.num_predict_batches[0] - 1
-            pl_module.network = freeze(network, images, dtype=dtype, calls=calls)
-
-
-class PredictionWriter(BasePredictionWriter):
-    """Collects rows for each file on all ranks, and writes them in the files' order."""
-
-    suffix: str
-
-    def __init__(self, files: Sequence[str], output: Path) -> None:
-        super().__init__("batch")
-        self.files, self.output = files, output
-        self.rows: dict[int, list[Any]] = {}
-
-    def describe(self, indices: Sequence[int], prediction: Any) -> list[list[Any]]:
-        """Return the rows of each image of a batch."""
-        raise NotImplementedError
-
-    def write(self, rows: list[Any]) -> None:
-        raise NotImplementedError
-
-    def write_on_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        prediction: Any,
-        batch_indices: Sequence[int] | None,
-        *_: Any,
-    ) -> None:
-        assert batch_indices is not None
-        self.rows.update(zip(batch_indices, self.describe(batch_indices, prediction), strict=True))
+            raise ValueError(
+                f"predict_step returns a {type(outputs).__name__}, and a .csv takes a tensor with "
+                "a row for each sample. Make --output a .pt file."
+            )
+        self.batches.append(move_data_to_device(outputs, "cpu"))
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        joined = {
-            index: rows
-            for own in from_all_ranks(self.rows, trainer.world_size)
-            for index, rows in own.items()
-        }
+        if self.output.suffix.lower() == ".pt":
+            write_torch_file(self.output, {"predictions": self.batches, "files": self.files})
+            return
+        table = torch.cat([batch.reshape(len(batch), -1) for batch in self.batches])
+        columns = table.shape[1]
+        header = [f"prediction_{n}" for n in range(columns)] if columns > 1 else ["prediction"]
+        rows = [header, *table.tolist()]
+        if self.files:
+            rows = [[file, *row] for file, row in zip(["file", *self.files], rows, strict=True)]
+        write_csv(self.output, rows)
+
+
+class _MakingWay(Callback):
+    """Moves an earlier result aside only once there is a new one."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
-            self.write([row for index in sorted(joined) for row in joined[index]])
+            make_way(self.path)
 
 
-class ClassWriter(PredictionWriter):
-    """Each file's most probable class and its probability, as CSV."""
+def predict(
+    trainer: Trainer,
+    model: LightningModule,
+    data: Any,
+    ckpt_path: str | None,
+    source: str | None = None,
+    output: Path | None = None,
+    pictures: Path | None = None,
+) -> Path:
+    """Write the predictions, and return their file.
 
-    suffix = ".csv"
+    Args:
+        trainer: A Trainer that has not run yet.
+        model: Its optional `prediction_callbacks` decides what is written.
+        data: With `unlabelled_dataloader` it reads `source`; else its `predict_dataloader` runs.
+        ckpt_path: The weights, or None for those that the model holds.
+        source: An input file or folder.
+        output: The file to write; by default `predictions`, with the writer's suffix.
+        pictures: A folder for whatever the model draws.
+    """
+    if reason := getattr(model, "refuses_prediction", None):
+        raise ValueError(reason)
+    files, inputs = _inputs(trainer, model, data, source)
+    if hasattr(model, "prediction_callbacks") and files is not None:
+        callbacks = model.prediction_callbacks(data, files, output, pictures)  # type: ignore[operator]
+    elif pictures:
+        raise ValueError(f"{type(model).__name__} draws no --pictures.")
+    else:
+        callbacks = [PlainWriter(files, output)]
+    written: Path = callbacks[-1].output
+    if output:
+        refuse_precious(written, [as_path(source)] if source else [], data)
+    else:
+        require_free(written)
+        callbacks.insert(0, _MakingWay(written))
+    trainer.callbacks.extend(callbacks)  # type: ignore[attr-defined]
+    trainer.predict(
+        model, **inputs, return_predictions=False, ckpt_path=ckpt_path, weights_only=True
+    )
+    return written
 
-    def __init__(self, files: Sequence[str], output: Path, classes: Sequence[str]) -> None:
-        super().__init__(files, output)
-        self.classes = classes
 
-    def describe(self, indices: Sequence[int], prediction: Tensor) -> list[list[Any]]:
-        probabilities, labels = prediction[:, : len(self.classes)].float().softmax(1).max(1)
-        answers = zip(indices, labels.tolist(), probabilities.tolist(), strict=True)
-        return [[(self.files[i], self.classes[label], f"{p:.6f}")] for i, label, p in answers]
-
-    def write(self, rows: list[Any]) -> None:
-        write_csv(self.output, [("file", "class", "probability"), *rows])
-
-
-class DetectionWriter(PredictionWriter):
-    """COCO results, and on request a copy of each image with its confident boxes."""
-
-    suffix = ".json"
-
-    def __init__(
-        self, files: list[str], output: Path, data: DetectionData, pictures: Path | None
-    ) -> None:
-        super().__init__(files, output)
-        self.categories, self.ids, self.pictures = data.categories, data.image_ids(files), pictures
-        self.folder = Path(os.path.commonpath([Path(file).absolute().parent for file in files]))
-        if pictures and pictures.resolve().is_relative_to(self.folder.resolve()) and len(files) > 1:
-            raise ValueError(f"--pictures must lie outside {self.folder}, which holds the input.")
-
-    def describe(self, indices: Sequence[int], prediction: list[Boxes]) -> list[list[Any]]:
-        return [self._results(*pair) for pair in zip(indices, prediction, strict=True)]
-
-    def _results(self, index: int, found: Boxes) -> list[dict[str, Any]]:
-        file, names = self.files[index], self.categories.classes
-        found = {key: values[found["labels"] < len(names)].cpu() for key, values in found.items()}
-        if self.pictures:
-            name = Path(file).absolute().relative_to(self.folder)
-            with replacing(self.pictures / f"{name}.boxes.jpg") as temporary:
-                picture = draw_boxes(read_upright(file), confident(found), names)
-                picture.save(temporary, "jpeg", quality=90)
-        columns = (found[key].tolist() for key in ("boxes", "scores", "labels"))
-        return [
-            {
-                "image_id": self.ids[index],
-                "category_id": self.categories.category_ids[label],
-                "bbox": [round(value, 3) for value in (x1, y1, x2 - x1, y2 - y1)],
-                "score": round(score, 6),
-                "file_name": file,
-                "category_name": names[label],
-            }
-            for (x1, y1, x2, y2), score, label in zip(*columns, strict=True)
-        ]
-
-    def write(self, rows: list[Any]) -> None:
-        write_json(self.output, rows, indent=None)
+def _inputs(
+    trainer: Trainer, model: LightningModule, data: Any, source: str | None
+) -> tuple[list[str] | None, dict[str, Any]]:
+    """Return the input files, if there are any, and the data argument of `Trainer.predict`."""
+    reads_files = hasattr(data, "unlabelled_dataloader")
+    if source is not None and not reads_files:
+        owner = type(model if data is None else data).__name__
+        raise ValueError(
+            f"{owner} has no unlabelled_dataloader to read --input with. Without that flag, its "
+            "predict_dataloader runs."
+        )
+    if source is None:
+        if any(provides_loader(owner, "predict") for owner in (model, data)):
+            return None, {"datamodule": data}
+        if reads_files:
+            raise ValueError("predict needs images. Give a file or a folder with --input.")
+        raise ValueError("predict needs a predict_dataloader, in the module or its DataModule.")
+    data.trainer = trainer
+    files, loader = data.unlabelled_dataloader(source)
+    return files, {"dataloaders": loader}

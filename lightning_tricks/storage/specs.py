@@ -4,8 +4,9 @@ A checkpoint that holds only such data loads with `weights_only=True`.
 """
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, is_dataclass
+from enum import Enum
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_tricks.layers.recorded import RecordedModule
+from lightning_tricks.storage.signatures import NO_DEFAULT, arguments_of
 
 # Lists the arguments that have no plain form, such as a lambda or somebody else's network.
 UNSAVED = "_unsaved"
@@ -34,11 +36,21 @@ def import_path(target: Any) -> str:
     return f"{target.__module__}.{name}"
 
 
+def class_path(value: object) -> str:
+    """Return the path of an object's class. One from within a function passes for a script's."""
+    try:
+        return import_path(type(value))
+    except NotDescribableError:
+        return f"__main__.{type(value).__name__}"
+
+
 def describe(value: Any) -> Any:
-    """Return the plain data from which jsonargparse builds an equal value."""
+    """Return the plain data from which an equal value is built."""
     match value:
         case Tensor() | np.ndarray() | np.generic():
             return value.tolist()
+        case Enum():
+            return value.name
         case None | bool() | int() | float() | str():
             return value
         case Path():
@@ -73,12 +85,29 @@ def _arguments(module: RecordedModule) -> dict[str, Any]:
     }
 
 
-def describe_arguments(cls: type, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Describe the `locals()` of `cls.__init__`, and list the rest under `UNSAVED`."""
-    described: dict[str, Any] = {"_class_path": import_path(cls)}
-    for name in (inspect.signature(cls).parameters.keys() & values.keys()) - {"kwargs"}:
+def given_arguments(cls: type, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Name the arguments of a call of a class, with the defaults that it leaves."""
+    constructor = cls.__init__  # type: ignore[misc]
+    declared = arguments_of(cls)
+    # Where a user's subclass passes `**kwargs` on, it may also set some of its base's itself.
+    is_ours = constructor.__module__.startswith("lightning_tricks.")
+    own = inspect.signature(constructor).parameters
+    defaults = {
+        name: argument.default
+        for name, argument in declared.items()
+        if argument.default is not NO_DEFAULT and (is_ours or name in own)
+    }
+    by_keyword = [name for name, item in own.items() if item.kind is item.KEYWORD_ONLY]
+    by_position = [name for name in declared if name not in by_keyword]
+    return defaults | dict(zip(by_position, args, strict=False)) | dict(kwargs)
+
+
+def describe_arguments(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Describe each value that has a plain form, and list the others under `UNSAVED`."""
+    described: dict[str, Any] = {}
+    for name, value in values.items():
         try:
-            described[name] = describe(values[name])
+            described[name] = describe(value)
         except NotDescribableError:
-            described[UNSAVED] = sorted([*described.get(UNSAVED, []), name])
-    return dict(sorted(described.items()))
+            described[UNSAVED] = [*described.get(UNSAVED, []), name]
+    return described

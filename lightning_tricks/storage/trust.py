@@ -1,102 +1,135 @@
-"""Checking that a checkpoint's config would build only networks, optimizers and their parts.
+"""Which classes and functions a stored description may name."""
 
-jsonargparse imports any dotted name that stands where a class or a function may, and reads any
-text there as YAML. So every text is checked before the parser sees it, not only `class_path`s.
-"""
-
-import importlib.util
 import inspect
 import os
 import pkgutil
 import re
-import sys
-from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from typing import Any
 
+import torch.nn.functional as F
+
 TRUST_VARIABLE = "LIGHTNING_TRICKS_TRUST"
+OWN_FOLDERS = "callbacks", "data", "layers", "losses", "networks", "optim", "tasks"
+LIGHTNING_FOLDERS = "accelerators", "callbacks", "loggers", "plugins", "profilers", "strategies"
 KNOWN_PACKAGES = (
-    *("lightning_tricks.", "torch.nn.", "torch.optim.", "timm."),
-    *("torchvision.models.", "torchvision.ops.", "torchvision.transforms."),
-    *("lightning.pytorch.", "lightning.fabric."),
+    *(f"lightning_tricks.{folder}" for folder in OWN_FOLDERS),
+    *(f"lightning.pytorch.{folder}" for folder in LIGHTNING_FOLDERS),
+    "lightning.pytorch.cli",
+    "lightning.fabric.plugins",
+    "timm",
+    "torch.nn",
+    "torch.optim",
+    "torch._C._nn",
+    "torchvision.models",
+    "torchvision.ops",
+    "torchvision.transforms",
 )
-KNOWN_KINDS = {
-    *("Module", "Optimizer", "LRScheduler", "LightningDataModule", "Callback", "Logger"),
-    *("Strategy", "Accelerator", "Precision", "ClusterEnvironment", "CheckpointIO", "Profiler"),
-}
-# In every class of the known packages, these arguments are plain text: paths, names and patterns.
-TEXT_KEYS = {
-    *("root", "test_root", "download_dir", "annotations", "images", "names", "lists", "cfg"),
-    *("part", "exclude", "blocks", "branches", "monitor", "weights", "pretrained", "extractor"),
-    *("default_root_dir", "dirpath", "filename", "save_dir", "name", "project", "group", "tags"),
-    *("max_time", "train_time_interval", "val_check_interval", "device", "model_name", "backbone"),
-}
-# These would have timm fetch or read something of the checkpoint's choosing.
-FETCHING_KEYS = {"checkpoint_path", "pretrained_cfg", "pretrained_cfg_overlay"}
-DOTTED = re.compile(r"[^\W\d]\w*(\.\w+)+")
-HARMLESS = re.compile(r"[\w.,*?/+= -]*")
+DOTTED = re.compile(r"[^\W\d]\w*(\.(?!__)[^\W\d]\w*)+")
 
 
-def require_trusted(config: Mapping[str, Any], source: str, trust: Collection[str] = ()) -> None:
-    """Raise unless all that a config names is known, or lies in one of the `trust` packages."""
-    trusted = [*trust, *filter(None, os.environ.get(TRUST_VARIABLE, "").split(","))]
-    texts = list(_texts("", config))
-    # The arguments of a class that the user vouches for are theirs to judge.
-    vouched = any(key.endswith("class_path") and _within(text, trusted) for key, text in texts)
-    for key, text in texts:
-        names_class = key.endswith("class_path")
-        if key in FETCHING_KEYS or (key in ("model_name", "backbone") and ":" in text):
-            raise ValueError(f"{source} asks for the file {text!r}, which a checkpoint may not.")
-        if (key in TEXT_KEYS and not names_class) or _within(text, trusted):
-            continue
-        if names_class or (DOTTED.fullmatch(text) and _is_importable(text.partition(".")[0])):
-            if not _is_known(text):
-                raise ValueError(
-                    f"{source} would import {text}, which is no network, optimizer or part of a "
-                    f"known package. If you trust it, pass --trust {text.partition('.')[0]}, or "
-                    "trust=[...] in Python."
-                )
-        elif not vouched and (
-            not HARMLESS.fullmatch(text) or text.startswith("- ") or Path(text).is_file()
-        ):
-            raise ValueError(
-                f"{source} has {key}={text[:60]!r}, which could hide a further config."
-            )
+class UntrustedError(ValueError):
+    """A stored description names something that the user has not vouched for."""
 
 
-def _texts(key: str, value: Any) -> Iterator[tuple[str, str]]:
-    if isinstance(value, str):
-        yield key, value.strip()
-    elif isinstance(value, Mapping):
-        for name, item in value.items():
-            by_split = key in TEXT_KEYS and name in ("train", "val", "test")
-            yield from _texts(
-                key if by_split or key in FETCHING_KEYS else str(name).rpartition(".")[2], item
-            )
-    elif isinstance(value, list | tuple | set):
-        for item in value:
-            yield from _texts(key, item)
+def is_known(path: str) -> bool:
+    """Tell whether a dotted path lies in a package whose parts need no trust."""
+    return _within(path, KNOWN_PACKAGES)
 
 
-def _within(path: str, packages: Collection[str]) -> bool:
-    return bool(DOTTED.fullmatch(path)) and any(f"{path}.".startswith(f"{p}.") for p in packages)
+def _within(path: str, packages: Iterable[str]) -> bool:
+    return any(f"{path}.".startswith(f"{package}.") for package in packages)
 
 
-def _is_importable(package: str) -> bool:
-    return package in sys.modules or importlib.util.find_spec(package) is not None
+def trusted_by_environment() -> list[str]:
+    return [name.strip() for name in os.environ.get(TRUST_VARIABLE, "").split(",") if name.strip()]
 
 
-def _is_known(path: str) -> bool:
-    if not (DOTTED.fullmatch(path) and path.startswith(KNOWN_PACKAGES)) or ".__" in path:
+@dataclass(frozen=True)
+class Trust:
+    """What the user vouches for, beyond the known packages.
+
+    Attributes:
+        packages: Anything that is defined in one of these.
+        names: Exactly these, because the user wrote them in a flag or a config.
+    """
+
+    packages: tuple[str, ...] = ()
+    names: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, packages: Collection[str] = (), names: Iterable[str] = ()) -> "Trust":
+        given = [packages] if isinstance(packages, str) else packages
+        return cls((*given, *trusted_by_environment()), frozenset(names))
+
+    def _is_named(self, path: str) -> bool:
+        # A config is stored with a class's shortest path, which may not be the one that was typed.
+        module, _, name = path.rpartition(".")
+        return any(
+            named.endswith(f".{name}") and _within(named, [module]) and not is_known(named)
+            for named in self.names
+        )
+
+    def vouches_for(self, path: str, target: Any) -> bool:
+        """Tell whether the user answers for a target, so that its kind needs no check."""
+        home = getattr(target, "__module__", None) or ""
+        return self._is_named(path) or (
+            _within(path, self.packages) and _within(home, self.packages)
+        )
+
+    def resolve(self, path: Any) -> Any:
+        """Import a class or function, if it is the user's or a part of a known package."""
+        if not isinstance(path, str) or not DOTTED.fullmatch(path):
+            raise UntrustedError(f"it would import {str(path)[:60]!r}, which is no dotted name.")
+        if not (is_known(path) or _within(path, self.packages) or self._is_named(path)):
+            raise refusal(path)
+        try:
+            target = pkgutil.resolve_name(path)
+        except (AttributeError, ModuleNotFoundError) as error:
+            raise ValueError(f"it names {path}, which cannot be imported: {error}") from error
+        if not (callable(target) and (self.vouches_for(path, target) or _is_known_part(target))):
+            raise refusal(path)
+        return target
+
+
+def _is_known_part(target: Any) -> bool:
+    home = getattr(target, "__module__", None) or ""
+    if not is_known(home):
         return False
-    try:
-        target = pkgutil.resolve_name(path)
-    except (AttributeError, ImportError, ValueError):
-        return False
-    home = f"{getattr(target, '__module__', '')}."
     if inspect.isclass(target):
-        kinds = {parent.__name__ for parent in target.__mro__}
-        return home.startswith(KNOWN_PACKAGES) and bool(kinds & KNOWN_KINDS)
-    if home.startswith("torchvision.models."):
-        return target.__name__ in sys.modules["torchvision.models"].list_models()
-    return home.startswith("timm.") and target.__name__ == "create_model"
+        return True
+    if _within(home, ["torchvision.models"]):
+        from torchvision.models import list_models
+
+        return target.__name__ in list_models()
+    if _within(home, ["timm"]):
+        return target.__name__ == "create_model"
+    return is_functional(target)
+
+
+def is_functional(target: Any) -> bool:
+    """Tell whether something is one of `torch.nn.functional`, such as an activation."""
+    return getattr(F, getattr(target, "__name__", ""), None) is target
+
+
+def refusal(path: str) -> UntrustedError:
+    package = path.partition(".")[0]
+    if package == "__main__":
+        return UntrustedError(
+            f"its {path.rpartition('.')[2]} was defined in a script, and cannot be imported. "
+            "Pass that object in Python, as in Run.open(path, model=...)."
+        )
+    return UntrustedError(
+        f"it would import {path}, which is no network, optimizer or part of a known package. "
+        f"If you trust it, pass --trust {package}, or trust=[{package!r}] in Python."
+    )
+
+
+def names_in(config: Any) -> set[str]:
+    """Return every text in a config that the user wrote, and so vouches for."""
+    if isinstance(config, dict):
+        config = list(config.values())
+    if isinstance(config, list):
+        return {name for item in config for name in names_in(item)}
+    return {config} if isinstance(config, str) else set()

@@ -1,18 +1,18 @@
 """Files of weights: writing them, and reading them into a network."""
 
-import pickle
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, load_file, save_file
 from torch import Tensor, nn
 
 from lightning_tricks.core.names import plain_name
 from lightning_tricks.storage.files import replacing
+from lightning_tricks.storage.paths import is_remote
+from lightning_tricks.storage.torch_files import read_torch_file
 
 
 def write_safetensors(path: Path, weights: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
@@ -32,28 +32,36 @@ def write_safetensors(path: Path, weights: Mapping[str, Tensor], metadata: dict[
         temporary.chmod(usual_mode)
 
 
-def read_file(path: Path) -> dict[str, Any]:
-    """Open what `torch.save` wrote, without running any of it."""
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no checkpoint {path}. Look for checkpoints/last.ckpt.")
-    try:
-        # Only the format of torch 1.6 and later can be mapped.
-        saved = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except (EOFError, LookupError, OSError, RuntimeError, pickle.UnpicklingError) as error:
-        raise ValueError(
-            f"{path} is not a checkpoint, is cut short, or holds pickled objects."
-        ) from error
-    if not isinstance(saved, dict):
-        raise ValueError(f"{path} is not a checkpoint: it holds a {type(saved).__name__}.")
-    return saved
-
-
 def read_weights(path: Path) -> dict[str, Tensor]:
     """Read a safetensors file, a Lightning checkpoint or a saved state dict."""
     if path.suffix == ".safetensors":
-        return load_file(path)
-    saved = read_file(path)
+        try:
+            return load(path.read_bytes()) if is_remote(path) else load_file(path)
+        except SafetensorError as error:
+            raise ValueError(f"{path} is no safetensors file, or is cut short: {error}") from error
+    saved, _ = read_torch_file(path)
     return saved.get("state_dict", saved)
+
+
+def require_fit(
+    own: Mapping[str, Any], saved: Mapping[str, Any], source: object, strict: bool = True
+) -> None:
+    """Raise unless saved weights have the shapes and, if `strict`, all the names of one's own."""
+    here = {plain_name(name): _shape(value) for name, value in own.items()}
+    there = {plain_name(name): _shape(value) for name, value in saved.items()}
+    for name in [*here, *there]:
+        shapes = there.get(name, "absent"), here.get(name, "absent")
+        excused = None in shapes or (not strict and "absent" in shapes)
+        if shapes[0] != shapes[1] and not excused:
+            raise ValueError(
+                f"{source} holds another network and does not fit this model: {name} is "
+                f"{shapes[0]} there and {shapes[1]} here."
+            )
+
+
+def _shape(value: Any) -> tuple[int, ...] | None:
+    known = isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+    return tuple(value.shape) if known else None
 
 
 def load_weights(network: nn.Module, weights: Mapping[str, Tensor], source: str) -> None:
@@ -72,4 +80,6 @@ def load_weights(network: nn.Module, weights: Mapping[str, Tensor], source: str)
             f"{source} holds {len(fitting)} networks with the layers of {type(network).__name__}, "
             "not one. Pass the module that was saved."
         )
-    network.load_state_dict({key: saved[fitting[0] + name] for name, key in wanted.items()})
+    chosen = {key: saved[fitting[0] + name] for name, key in wanted.items()}
+    require_fit(network.state_dict(), chosen, source)
+    network.load_state_dict(chosen)

@@ -1,7 +1,6 @@
 """Classification with a network that learns which blocks to skip."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,14 +11,14 @@ from torch.optim import Optimizer
 
 from lightning_tricks.analysis.gates import calibrate_gates, count_flops
 from lightning_tricks.callbacks import ExecutionRates
+from lightning_tricks.callbacks.replay import training_batches
 from lightning_tricks.data.batches import Batch
 from lightning_tricks.layers.gating import find_gates, recorded_decisions
 from lightning_tricks.losses import target_rate_loss
 from lightning_tricks.optim.groups import decay_groups
-from lightning_tricks.storage.specs import describe_arguments
-from lightning_tricks.tasks.classifier import Classifier, first_images, kept_count
+from lightning_tricks.storage.specs import describe
+from lightning_tricks.tasks.classifier import Classifier, first_images
 
-# The last training images are kept for calibration.
 CALIBRATION_IMAGES = 1024
 DEAD_MARGIN = 0.005
 
@@ -27,7 +26,7 @@ DEAD_MARGIN = 0.005
 class AdaNetClassifier(Classifier):
     """Train a gated network to classify while executing a given share of its blocks.
 
-    Before each validation the gates' thresholds are calibrated on recent training images, so that
+    Before each validation the gates' thresholds are calibrated on some training images, so that
     deterministic inference meets the target. It logs `execution_rate` and `gflops` (executed, for
     one image) beside the metrics of `Classifier`, whose other arguments it takes.
 
@@ -46,15 +45,13 @@ class AdaNetClassifier(Classifier):
         gate_lr_factor: float = 0.5,
         **kwargs: Any,
     ) -> None:
-        arguments = describe_arguments(AdaNetClassifier, locals())
         super().__init__(network, **kwargs)
-        self.record_arguments(arguments)
         self.gates = find_gates(network)
         if not self.gates:
             raise ValueError(f"{type(network).__name__} has no gates. Use AdaNet, or Classifier.")
         # They would multiply the work that the gates save.
         self.refuse_options("flip_average", "shift_average")
-        self.target_rate = arguments["target_rate"]
+        self.target_rate = describe(target_rate)
         per_layer = isinstance(self.target_rate, list)
         self.targets = self.target_rate if per_layer else [self.target_rate] * len(self.gates)
         if len(self.targets) != len(self.gates) or not all(0 < rate <= 1 for rate in self.targets):
@@ -66,7 +63,7 @@ class AdaNetClassifier(Classifier):
             raise ValueError("rate_weight and gate_lr_factor cannot be negative")
         self.rate_weight, self.gate_lr_factor = rate_weight, gate_lr_factor
         self._force_gates()
-        self._recent: list[Tensor] = []
+        self._calibration: Tensor | None = None
         self._calibrated_at = -1
         self._flops: dict[torch.Size, tuple[int, Tensor]] = {}
         self._reported_dead: set[str] = set()
@@ -96,22 +93,15 @@ class AdaNetClassifier(Classifier):
         super().on_train_start()
         self._force_gates()
         self._targets = torch.tensor(self.targets, dtype=torch.float32, device=self.device)
+        with training_batches(self.trainer, self) as batches:
+            self._calibration = first_images((batch[0] for batch in batches), CALIBRATION_IMAGES)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        self._remember(batch[0])
         with recorded_decisions(self.network) as recorded:
             loss = super().training_step(batch, batch_idx)
         decisions = torch.stack(recorded, 1)
         self.log_epoch_means({"train/execution_rate": decisions.mean()}, len(decisions))
         return loss + self.rate_weight * target_rate_loss(decisions, self._targets)
-
-    def _remember(self, images: Tensor) -> None:
-        self._recent = [
-            *(old for old in self._recent if old.shape[1:] == images.shape[1:]),
-            images.detach(),
-        ]
-        while sum(map(len, self._recent[1:])) >= kept_count(images, CALIBRATION_IMAGES):
-            del self._recent[0]
 
     def evaluate(self, images: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         if images.shape[1:] not in self._flops:
@@ -119,9 +109,10 @@ class AdaNetClassifier(Classifier):
         fixed, gated = self._flops[images.shape[1:]]
         with recorded_decisions(self.network) as recorded:
             logits = self(images)
-        decisions = torch.stack(recorded, 1)
-        flops = fixed + (decisions * gated.to(decisions)).sum(1)
-        return logits, {"execution_rate": decisions.mean(1), "gflops": flops / 1e9}
+        # An ensemble passes through the gates once for each member.
+        decisions = torch.stack(recorded, 1).unflatten(1, (-1, len(self.gates)))
+        flops = (fixed + (decisions * gated.to(decisions)).sum(2)).sum(1)
+        return logits, {"execution_rate": decisions.mean((1, 2)), "gflops": flops / 1e9}
 
     # Callbacks go first, so an average that serves is in place by the time of these hooks.
     def on_validation_start(self) -> None:
@@ -135,7 +126,7 @@ class AdaNetClassifier(Classifier):
         super().on_train_end()
         if self._calibrated_at != self.global_step or not self.trainer.enable_validation:
             self._calibrate()
-        self._recent = []
+        self._calibration = None
 
     def calibrate(self, batches: Iterable[Tensor]) -> Tensor:
         """Fit the thresholds to the target on the first images of `batches`.
@@ -146,10 +137,10 @@ class AdaNetClassifier(Classifier):
         return calibrate_gates(self, images, self.target_rate)
 
     def _calibrate(self) -> None:
-        if not self._recent:
+        if self._calibration is None:
             return
         with self.trainer.precision_plugin.forward_context():
-            rates = self.calibrate(self._recent)
+            rates = self.calibrate([self._calibration])
         for gate in self.gates.values():
             gate.threshold.copy_(self.trainer.strategy.reduce(gate.threshold.clone()))
         self._calibrated_at = self.global_step
@@ -168,15 +159,17 @@ class AdaNetClassifier(Classifier):
                 "gate_lr_factor, or give a block that is needed a target_rate of 1."
             )
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        if "optimizer_states" in checkpoint:
-            checkpoint["calibration_images"] = self._recent
+    def recalibrate(self, batches: Iterable[Batch]) -> None:
+        """Fit the thresholds to weights that were swapped in, on training batches."""
+        self.calibrate(images for images, _ in batches)
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        self._recent = []
-        # `load_from_checkpoint` has no Trainer.
-        with suppress(RuntimeError):
-            if self.trainer.state.fn == "fit":
-                self._recent = list(checkpoint.get("calibration_images", []))
+    def restored_arguments(self, training: bool) -> list[str]:
+        return [
+            *super().restored_arguments(training),
+            "gate_lr_factor" if training else "target_rate",
+        ]
+
+    def expected_initial_loss(self, data: Any) -> float | None:
+        guessing = super().expected_initial_loss(data)
+        # The rate loss of a gate that is open half of the time is at most a quarter.
+        return guessing and guessing + self.rate_weight / 4

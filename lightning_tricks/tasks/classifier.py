@@ -1,5 +1,6 @@
 """Image classification with any network."""
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import product
@@ -8,26 +9,28 @@ from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
+from lightning.pytorch import Callback
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_tricks.core.preserve import preserved_rng
+from lightning_tricks.callbacks.replay import training_batches
 from lightning_tricks.data import batch_augmentation
 from lightning_tricks.data.batches import Batch
+from lightning_tricks.deploy.exported import Exported
 from lightning_tricks.deploy.fine_tuning import start_classifier_from
 from lightning_tricks.layers import MeanImage
 from lightning_tricks.optim.groups import decay_groups
 from lightning_tricks.reporting import publish_figure
 from lightning_tricks.reporting.plots import plot_confusion_matrix
-from lightning_tricks.storage.specs import describe_arguments
-from lightning_tricks.tasks.evaluation import ClassificationScores
-from lightning_tricks.tasks.task import Interval, Task
+from lightning_tricks.reporting.publish import is_publishing
+from lightning_tricks.tasks.classification_evaluation import ClassificationScores
+from lightning_tricks.tasks.exports import classifier_export
+from lightning_tricks.tasks.prediction_writers import ClassWriter, Freezing
+from lightning_tricks.tasks.task import KNOWN_NETWORKS, Interval, Task
 
-# Other networks may call `view` on a feature map, which fails in channels-last layout.
-KNOWN_NETWORKS = ("lightning_tricks.", "timm.", "torchvision.")
 PREPROCESSING_IMAGES, MAX_KEPT_VALUES = 4096, 2**25
 
 
@@ -90,10 +93,7 @@ class Classifier(Task):
         weights: str | Path | None = None,
         channels_last: bool | None = None,
     ) -> None:
-        arguments = describe_arguments(Classifier, locals())
         super().__init__()
-        # A checkpoint holds what became of those weights, and must load without their file.
-        self.record_arguments(arguments | {"weights": None})
         if not 0 <= label_smoothing < 1:
             raise ValueError(f"label_smoothing must be in [0, 1), not {label_smoothing}")
         if min(mixup, cutmix) < 0:
@@ -110,10 +110,11 @@ class Classifier(Task):
         self.scheduler_interval, self.flip_average = scheduler_interval, flip_average
         self.shift_average, self.preprocess = shift_average, preprocess
         self.label_smoothing, self.class_weights = label_smoothing, class_weights
+        self.mixup = mixup
+        self.cutmix = cutmix
         mixers = ((batch_augmentation.mixup, mixup), (batch_augmentation.cutmix, cutmix))
         self._mixers = [partial(mix, alpha=alpha) for mix, alpha in mixers if alpha > 0]
         self._loss_weights: Tensor | None = None
-        self._scores: dict[int, ClassificationScores] = {}
         self._confusion: Tensor | None = None
 
     def prepared(self, images: Tensor) -> Tensor:
@@ -135,7 +136,7 @@ class Classifier(Task):
 
     def refuse_options(self, *names: str) -> None:
         """Raise if any of the arguments is set that a subclass would ignore."""
-        if given := [name for name in names if self.hparams.get(name)]:
+        if given := [name for name in names if getattr(self, name)]:
             raise ValueError(f"{type(self).__name__} cannot be combined with {given[0]}.")
 
     def _helpers(self) -> nn.Module:
@@ -148,14 +149,8 @@ class Classifier(Task):
         return self.scheduled(self.build_optimizer(), self.make_scheduler, self.scheduler_interval)
 
     def _fit_preprocessing(self, preprocess: MeanImage) -> None:
-        with preserved_rng(self.device):
-            loader: Any = (
-                self.datamodule.train_dataloader()
-                if self.datamodule
-                else self.trainer.train_dataloader
-            )
-            images = first_images((batch[0] for batch in loader), PREPROCESSING_IMAGES)
-            preprocess.fit(images.to(self.device))
+        with training_batches(self.trainer, self) as batches:
+            preprocess.fit(first_images((batch[0] for batch in batches), PREPROCESSING_IMAGES))
         for buffer in preprocess.buffers():
             buffer.copy_(self.trainer.strategy.broadcast(buffer.cpu()))
 
@@ -200,16 +195,18 @@ class Classifier(Task):
         """Return the logits, and any further values for each sample whose means are logged."""
         return self(images), {}
 
-    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+    def new_collector(self, length: int | None, dataloader_idx: int) -> ClassificationScores:
+        return ClassificationScores(length)
+
+    def collect(self, collector: ClassificationScores, batch: Batch) -> None:
         images, labels = batch
         logits, extras = self.evaluate(images)
-        if batch_idx == 0 or dataloader_idx not in self._scores:
-            self._scores[dataloader_idx] = ClassificationScores(
-                logits, self.unpadded_length(dataloader_idx)
-            )
-        self._scores[dataloader_idx].update(logits, labels, extras)
+        collector.update(logits, labels, extras)
 
-    test_step = validation_step
+    def scores_of(self, collector: Any, split: str, is_main: bool) -> dict[str, Any]:
+        if is_main and collector.confusion is not None and not self.trainer.sanity_checking:
+            self._confusion = collector.confusion.compute()
+        return {f"{split}/{name}": value for name, value in collector.compute().items()}
 
     def predict_step(
         self, batch: Batch | Tensor, batch_idx: int, dataloader_idx: int = 0
@@ -217,7 +214,7 @@ class Classifier(Task):
         return self(batch if isinstance(batch, Tensor) else batch[0])
 
     def on_validation_epoch_end(self) -> None:
-        self.log_scores("val")
+        super().on_validation_epoch_end()
         if self.trainer.state.fn == "validate":
             self._draw_confusion("confusion_matrix")
 
@@ -225,20 +222,31 @@ class Classifier(Task):
         self._draw_confusion("confusion_matrix")
 
     def on_test_epoch_end(self) -> None:
-        self.log_scores("test")
+        super().on_test_epoch_end()
         self._draw_confusion("test_confusion_matrix")
-
-    def log_scores(self, split: str) -> None:
-        for index, scores in self._scores.items():
-            for name, value in scores.compute().items():
-                key = f"{split}/{name}" + (f"/dataloader_idx_{index}" if index else "")
-                self.log_agreed(key, value, prog_bar=name == "accuracy")
-            if index == 0 and scores.confusion is not None and not self.trainer.sanity_checking:
-                self._confusion = scores.confusion.compute()
-        self._scores.clear()
 
     def _draw_confusion(self, name: str) -> None:
         counts, self._confusion = self._confusion, None
-        if counts is not None and self.trainer.is_global_zero:
+        if counts is not None and self.trainer.is_global_zero and is_publishing():
             figure = plot_confusion_matrix(counts.cpu().numpy(), self.class_names(len(counts)))
             publish_figure(self.trainer, name, figure)
+
+    def log_probabilities(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return the log-probability of each class for each image, and the true labels."""
+        images, labels = batch
+        return self(images).float().log_softmax(1), labels
+
+    def expected_initial_loss(self, data: Any) -> float | None:
+        """Return the training loss of even guesses."""
+        names = getattr(data, "class_names", None)
+        return math.log(len(names)) if names else None
+
+    def prediction_callbacks(
+        self, data: Any, files: list[str], output: Path | None, pictures: Path | None
+    ) -> list[Callback]:
+        if pictures:
+            raise ValueError("--pictures draws boxes, and a classifier finds none.")
+        return [Freezing(self.prepared), ClassWriter(files, output, data.class_names)]
+
+    def exported(self, data: Any) -> Exported:
+        return classifier_export(self, data)

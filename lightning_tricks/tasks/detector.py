@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from lightning.pytorch import Callback
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
@@ -17,6 +18,7 @@ from lightning_tricks.analysis import anchors
 from lightning_tricks.analysis.average_precision import AveragePrecision
 from lightning_tricks.callbacks.monitors.learning_curves import REDRAW_SECONDS
 from lightning_tricks.data.detection.batches import BoxBatch
+from lightning_tricks.deploy.exported import Exported
 from lightning_tricks.deploy.fine_tuning import start_from
 from lightning_tricks.layers import BoxCoding
 from lightning_tricks.layers.boxes import clip_boxes, move_boxes
@@ -28,8 +30,10 @@ from lightning_tricks.optim.groups import decay_groups
 from lightning_tricks.reporting import publish_figure
 from lightning_tricks.reporting.box_plots import plot_precision_recall
 from lightning_tricks.reporting.panels import publish_boxes
-from lightning_tricks.storage.specs import describe_arguments
+from lightning_tricks.reporting.publish import is_publishing
 from lightning_tricks.tasks.detection_evaluation import DetectionScores
+from lightning_tricks.tasks.exports import detector_export
+from lightning_tricks.tasks.prediction_writers import DetectionWriter, Freezing
 from lightning_tricks.tasks.task import Interval, Task
 
 # Darknet keeps a size for ten steps, and ends on the largest.
@@ -64,6 +68,8 @@ class Detector(Task):
 
     monitor = "val/map"
     monitor_mode = "max"
+    #: An ensemble averages the logits of each cell and anchor, before boxes are chosen.
+    ensemble_part = "network"
 
     def __init__(
         self,
@@ -85,10 +91,7 @@ class Detector(Task):
         max_detections: int = 300,
         box_voting: float | None = None,
     ) -> None:
-        arguments = describe_arguments(Detector, locals())
         super().__init__()
-        # A checkpoint holds what became of those weights, and must load without their file.
-        self.record_arguments(arguments | {"weights": None})
         if not (0 <= score_threshold < 1 and 0 < nms_threshold <= 1 and max_detections > 0):
             raise ValueError(
                 "score_threshold and nms_threshold must be from 0 to 1 and max_detections positive"
@@ -103,7 +106,6 @@ class Detector(Task):
         self.selection = Selection(score_threshold, nms_threshold, max_detections, box_voting)
         if weights is not None:
             rank_zero_info(start_from(network, Path(weights).expanduser(), backbone_only))
-        self._scores: dict[int, DetectionScores] = {}
         self._latest: tuple[DetectionScores, AveragePrecision] | None = None
         self._drawn_at = time.monotonic()
 
@@ -174,16 +176,22 @@ class Detector(Task):
             for found, target in zip(detections, targets, strict=True)
         ]
 
-    def validation_step(self, batch: BoxBatch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        if batch_idx == 0 or dataloader_idx not in self._scores:
-            self._scores[dataloader_idx] = DetectionScores(
-                self.unpadded_length(dataloader_idx), self.trainer.world_size
-            )
-        images, targets = batch
-        detections = self._within_frames(self(images), batch)
-        self._scores[dataloader_idx].update(images, detections, targets)
+    def new_collector(self, length: int | None, dataloader_idx: int) -> DetectionScores:
+        return DetectionScores(length, self.trainer.world_size)
 
-    test_step = validation_step
+    def collect(self, collector: DetectionScores, batch: BoxBatch) -> None:
+        images, targets = batch
+        collector.update(images, self._within_frames(self(images), batch), targets)
+
+    def scores_of(self, collector: DetectionScores, split: str, is_main: bool) -> dict[str, float]:
+        names = self.class_names(self.network.num_classes)
+        result = collector.compute()
+        scores = {f"{split}/{name}": value for name, value in result.scores.items()}
+        for label, value in result.by_class.items():
+            scores[f"{split}_ap/{names[label] if label < len(names) else label}"] = value
+        if is_main and not self.trainer.sanity_checking:
+            self._latest = collector, result
+        return scores
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> list[Boxes]:
         """Return detections, in the original pixels where the batch knows them."""
@@ -196,27 +204,25 @@ class Detector(Task):
                 found["boxes"] = clip_boxes(move_boxes(found["boxes"], *frames), frames[1])
         return detections
 
+    def prediction_callbacks(
+        self, data: Any, files: list[str], output: Path | None, pictures: Path | None
+    ) -> list[Callback]:
+        return [Freezing(), DetectionWriter(files, output, data, pictures)]
+
+    def exported(self, data: Any) -> Exported:
+        return detector_export(self, data)
+
     def on_validation_epoch_end(self) -> None:
-        split = "test" if self.trainer.testing else "val"
-        names = self.class_names(self.network.num_classes)
-        for index, collected in self._scores.items():
-            result = collected.compute()
-            values = {f"{split}/{name}": value for name, value in result.scores.items()}
-            for label, value in result.by_class.items():
-                values[f"{split}_ap/{names[label] if label < len(names) else label}"] = value
-            for name, value in values.items():
-                key = name + (f"/dataloader_idx_{index}" if index else "")
-                self.log_agreed(key, torch.tensor(value, device=self.device), key == self.monitor)
-            if index == 0 and not self.trainer.sanity_checking:
-                self._latest = collected, result
-        self._scores.clear()
+        super().on_validation_epoch_end()
         if self.trainer.state.fn != "fit":
-            self._draw("test_" * self.trainer.testing)
+            self._draw("")
         elif self._latest and time.monotonic() - self._drawn_at > REDRAW_SECONDS:
             self._drawn_at = time.monotonic()
             self._draw_detections("", self._latest[0])
 
-    on_test_epoch_end = on_validation_epoch_end
+    def on_test_epoch_end(self) -> None:
+        super().on_test_epoch_end()
+        self._draw("test_")
 
     def on_train_end(self) -> None:
         self._draw("")
@@ -229,7 +235,7 @@ class Detector(Task):
 
     def _draw(self, prefix: str) -> None:
         latest, self._latest = self._latest, None
-        if latest and self.trainer.is_global_zero:
+        if latest and self.trainer.is_global_zero and is_publishing():
             self._draw_detections(prefix, latest[0])
             names = self.class_names(max([0, *latest[1].curves]) + 1)
             if curves := {names[label]: curve for label, curve in latest[1].curves.items()}:

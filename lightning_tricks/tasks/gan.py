@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_tricks.analysis.extractors import RANDOM, load_extractor, metric_name
+from lightning_tricks.analysis.generator_scores import GeneratorScores
 from lightning_tricks.analysis.sampling import Sampler, check_truncation, seeded_noise
 from lightning_tricks.callbacks import EMA, SampleGrid
 from lightning_tricks.callbacks.averaging.serving import averagers
@@ -20,11 +21,11 @@ from lightning_tricks.core.preserve import preserved_rng
 from lightning_tricks.data import ImageData
 from lightning_tricks.data.batches import Batch
 from lightning_tricks.data.differentiable_augmentation import AUGMENTATIONS, Augmentation, augment
+from lightning_tricks.deploy.exported import Exported
 from lightning_tricks.layers import BorrowedEmbedding
 from lightning_tricks.losses import discriminator_hinge_loss, generator_hinge_loss
 from lightning_tricks.optim.groups import decay_groups
-from lightning_tricks.storage.specs import describe_arguments
-from lightning_tricks.tasks.gan_evaluation import GeneratorScores
+from lightning_tricks.tasks.exports import generator_export
 from lightning_tricks.tasks.manual_steps import backward, updating
 from lightning_tricks.tasks.task import Interval, Task
 
@@ -58,6 +59,11 @@ class GAN(Task):
     monitor_mode = "min"
     class_counts: Tensor
     generator: Any
+    #: The two losses answer each other, so neither falls.
+    loss_falls = False
+    #: The mean of several generators' images is a blur.
+    ensemble_part = None
+    refuses_prediction = "A GAN takes no images. Draw some with `lightning-tricks sample`."
 
     def __init__(
         self,
@@ -73,9 +79,7 @@ class GAN(Task):
         extractor: str = RANDOM,
         truncation: float | None = None,
     ) -> None:
-        arguments = describe_arguments(GAN, locals())
         super().__init__()
-        self.record_arguments(arguments)
         if min(discriminator_steps, accumulate) < 1:
             raise ValueError("discriminator_steps and accumulate must be positive")
         if isinstance(augment, str) or set(augment) - AUGMENTATIONS.keys():
@@ -254,19 +258,27 @@ class GAN(Task):
     on_test_epoch_start = on_predict_start = on_validation_epoch_start
     on_predict_end = _end_standing
 
-    def validation_step(
-        self, batch: Batch | Tensor, batch_idx: int, dataloader_idx: int = 0
-    ) -> None:
+    def new_collector(self, length: int | None, dataloader_idx: int) -> GeneratorScores:
+        # It keeps the features of the real images from one pass to the next.
         if dataloader_idx not in self._scores:
             with preserved_rng(self.device):
                 extractor = load_extractor(self.extractor).to(self.device)
             ranks = self.global_rank, self.trainer.world_size
-            self._scores[dataloader_idx] = GeneratorScores(
-                extractor, self.unpadded_length(dataloader_idx), *ranks
-            )
-        self._scores[dataloader_idx].update(*self.unpack(batch), self.sampler, self.truncation)
+            self._scores[dataloader_idx] = GeneratorScores(extractor, length, *ranks)
+        return self._scores[dataloader_idx]
 
-    test_step = validation_step
+    def collect(self, collector: GeneratorScores, batch: Batch | Tensor) -> None:
+        collector.update(*self.unpack(batch), self.sampler, self.truncation)
+
+    def scores_of(self, collector: GeneratorScores, split: str, is_main: bool) -> dict[str, float]:
+        self._end_standing()
+        if self.trainer.sanity_checking or self.trainer.fast_dev_run:  # type: ignore[attr-defined]
+            collector.real.clear()
+            collector.fake.clear()
+            return {}
+        scores = collector.compute()
+        self._warn_of_collapse(scores.collapsed)
+        return {f"{split}/{name}": value for name, value in scores.named(self.extractor).items()}
 
     def predict_step(
         self, batch: Batch | Tensor, batch_idx: int, dataloader_idx: int = 0
@@ -277,22 +289,8 @@ class GAN(Task):
         noise = seeded_noise(seeds.tolist(), self.generator.noise_size, self.truncation)
         return self.sampler.generate(noise, labels)
 
-    def on_validation_epoch_end(self) -> None:
-        self._end_standing()
-        split = "test" if self.trainer.testing else "val"
-        for index, collected in self._scores.items():
-            if self.trainer.sanity_checking or self.trainer.fast_dev_run:  # type: ignore[attr-defined]
-                collected.real, collected.fake = [], []
-                continue
-            scores = collected.compute()
-            self._warn_of_collapse(scores.collapsed)
-            for name, value in scores.named(self.extractor).items():
-                key = f"{split}/{name}" + (f"/dataloader_idx_{index}" if index else "")
-                self.log_agreed(
-                    key, torch.tensor(float(value), device=self.device), key == self.monitor
-                )
-
-    on_test_epoch_end = on_validation_epoch_end
+    def exported(self, data: Any, truncation: float | None = None) -> Exported:
+        return generator_export(self, data, truncation)
 
     def _warn_of_collapse(self, labels: list[int]) -> None:
         names = self.class_names(len(self.class_counts))

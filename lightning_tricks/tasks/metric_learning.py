@@ -1,5 +1,7 @@
 """Learning an embedding in which images of a class lie together."""
 
+from typing import Any
+
 import torch
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from lightning.pytorch.utilities import rank_zero_warn
@@ -8,10 +10,11 @@ from torch import Tensor, nn
 
 from lightning_tricks.core.ranks import EvaluatedRows
 from lightning_tricks.data.batches import Batch
+from lightning_tricks.deploy.exported import Exported
 from lightning_tricks.losses import TripletLoss
 from lightning_tricks.losses.metric import draw_triplets
 from lightning_tricks.optim.groups import decay_groups
-from lightning_tricks.storage.specs import describe_arguments
+from lightning_tricks.tasks.exports import embedding_export
 from lightning_tricks.tasks.task import Interval, Task
 
 
@@ -49,12 +52,10 @@ class MetricLearner(Task):
         scheduler: LRSchedulerCallable | None = None,
         scheduler_interval: Interval | None = None,
     ) -> None:
-        arguments = describe_arguments(MetricLearner, locals())
         super().__init__()
-        self.record_arguments(arguments)
         self.network, self.loss = network, loss or TripletLoss()
         self.make_optimizer, self.make_scheduler = optimizer or torch.optim.AdamW, scheduler
-        self.scheduler_interval, self._seen = scheduler_interval, EvaluatedRows()
+        self.scheduler_interval = scheduler_interval
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images).float()
@@ -75,21 +76,19 @@ class MetricLearner(Task):
         self.log_step(loss)
         return loss
 
-    def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self._seen.add(self(batch[0]), batch[1])
+    def new_collector(self, length: int | None, dataloader_idx: int) -> EvaluatedRows:
+        return EvaluatedRows(length, self.trainer.world_size)
 
-    test_step = validation_step
+    def collect(self, collector: EvaluatedRows, batch: Batch) -> None:
+        collector.add(self(batch[0]), batch[1])
+
+    def scores_of(self, collector: EvaluatedRows, split: str, is_main: bool) -> dict[str, Tensor]:
+        return {f"{split}/neighbour_accuracy": nearest_neighbour_accuracy(*collector.columns())}
 
     def predict_step(
         self, batch: Batch | Tensor, batch_idx: int, dataloader_idx: int = 0
     ) -> Tensor:
         return self(batch if isinstance(batch, Tensor) else batch[0])
 
-    def on_validation_epoch_end(self) -> None:
-        accuracy = nearest_neighbour_accuracy(
-            *self._seen.take(self.unpadded_length(0), self.trainer.world_size)
-        )
-        split = "test" if self.trainer.testing else "val"
-        self.log_agreed(f"{split}/neighbour_accuracy", accuracy.to(self.device), prog_bar=True)
-
-    on_test_epoch_end = on_validation_epoch_end
+    def exported(self, data: Any) -> Exported:
+        return embedding_export(self, data)

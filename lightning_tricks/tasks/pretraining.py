@@ -9,7 +9,6 @@ from torch.optim import Optimizer
 from lightning_tricks.callbacks.progress import epochs_done, is_past
 from lightning_tricks.data.batches import Batch
 from lightning_tricks.networks import ConvNet
-from lightning_tricks.storage.specs import describe_arguments
 from lightning_tricks.tasks.classifier import Classifier
 
 
@@ -29,9 +28,7 @@ class PretrainedClassifier(Classifier):
     def __init__(
         self, network: ConvNet, pretraining: float = 0.15, stages: int = 2, **kwargs: Any
     ) -> None:
-        arguments = describe_arguments(PretrainedClassifier, locals())
         super().__init__(network, **kwargs)
-        self.record_arguments(arguments)
         if not (0 < pretraining < 1 and 0 < stages < len(network.widths)):
             raise ValueError("pretraining must be a share in (0, 1), and stages fewer than all")
         self.pretraining, self.stages = pretraining, stages

@@ -11,7 +11,6 @@ from lightning_tricks.data.batches import Batch
 from lightning_tricks.layers import HashedLinear
 from lightning_tricks.networks import MLP
 from lightning_tricks.optim import importance
-from lightning_tricks.storage.specs import describe_arguments
 from lightning_tricks.tasks.classifier import Classifier
 
 
@@ -30,9 +29,7 @@ class ImportanceClassifier(Classifier):
     def __init__(
         self, network: nn.Module, drawn: float = 0.25, uniform_share: float = 0.1, **kwargs: Any
     ) -> None:
-        arguments = describe_arguments(ImportanceClassifier, locals())
         super().__init__(network, **kwargs)
-        self.record_arguments(arguments)
         self.refuse_options("mixup", "cutmix", "class_weights")
         if not (0 < drawn <= 1 and 0 < uniform_share <= 1):
             raise ValueError(f"drawn and uniform_share must be in (0, 1]: {drawn}, {uniform_share}")
@@ -68,9 +65,7 @@ class HashedClassifier(Classifier):
     network: MLP
 
     def __init__(self, network: MLP, **kwargs: Any) -> None:
-        arguments = describe_arguments(HashedClassifier, locals())
         super().__init__(network, **kwargs)
-        self.record_arguments(arguments)
         self.refuse_options("mixup", "cutmix", "class_weights", "label_smoothing")
         if not isinstance(network.head, HashedLinear):
             raise ValueError("HashedClassifier needs a network whose head is a HashedLinear.")

@@ -1,5 +1,6 @@
 """Separating an image's class from its style."""
 
+import math
 from typing import Any
 
 import torch
@@ -15,7 +16,6 @@ from lightning_tricks.losses import cross_covariance_penalty
 from lightning_tricks.networks import StyleAutoencoder
 from lightning_tricks.reporting import publish_figure
 from lightning_tricks.reporting.image_plots import plot_image_rows
-from lightning_tricks.storage.specs import describe_arguments
 from lightning_tricks.tasks.classifier import Classifier
 
 SHOWN_STYLES, SHOWN_CLASSES = 8, 10
@@ -35,6 +35,8 @@ class StyleSeparation(Classifier):
     """
 
     network: StyleAutoencoder
+    #: Its members would not share a style code.
+    ensemble_part = None
 
     def __init__(
         self,
@@ -43,12 +45,10 @@ class StyleSeparation(Classifier):
         reconstruction_weight: float = 10.0,
         **kwargs: Any,
     ) -> None:
-        arguments = describe_arguments(StyleSeparation, locals())
         super().__init__(network, **kwargs)
-        self.record_arguments(arguments)
         self.refuse_options("mixup", "cutmix", "flip_average", "shift_average", "preprocess")
         self.xcov_weight, self.reconstruction_weight = xcov_weight, reconstruction_weight
-        self._styles, self._shown = EvaluatedRows(), torch.empty(0)
+        self._shown: list[Tensor] = []
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         images, labels = batch
@@ -67,30 +67,33 @@ class StyleSeparation(Classifier):
         errors = (self.network.decode(logits.softmax(1), self._style) - images).square()
         return logits, {"reconstruction": errors.flatten(1).mean(1)}
 
-    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        super().validation_step(batch, batch_idx, dataloader_idx)
+    def new_collector(self, length: int | None, dataloader_idx: int) -> Any:
         if dataloader_idx == 0:
-            self._styles.add(self._style, batch[1])
-            # A split may be sorted by class, so take the first image of several batches.
-            self._shown = (
-                torch.cat([self._shown.to(batch[0]), batch[0][:: len(batch[0]) // 2 + 1]])
-                if batch_idx
-                else batch[0][:1]
-            )
+            self._shown = []
+        styles = EvaluatedRows(length, self.trainer.world_size)
+        return super().new_collector(length, dataloader_idx), styles
 
-    test_step = validation_step
+    def collect(self, collector: Any, batch: Batch) -> None:
+        scores, styles = collector
+        images, labels = batch
+        super().collect(scores, batch)
+        styles.add(self._style, labels)
+        # A split may be sorted by class, so take images from all of its batches.
+        self._shown.append(images[:: len(images) // 2 + 1].clone())
 
-    def log_scores(self, split: str) -> None:
-        super().log_scores(split)
-        styles, labels = self._styles.take(self.unpadded_length(0), self.trainer.world_size)
+    def scores_of(self, collector: Any, split: str, is_main: bool) -> dict[str, Any]:
+        scores, rows = collector
+        styles, labels = rows.columns()
         accuracy = linear_accuracy((styles[::2], labels[::2]), (styles[1::2], labels[1::2]))
-        self.log_agreed(f"{split}/style_accuracy", torch.tensor(accuracy, device=self.device))
+        return super().scores_of(scores, split, is_main) | {f"{split}/style_accuracy": accuracy}
 
     @torch.no_grad()
     def on_train_end(self) -> None:
         super().on_train_end()
-        if not len(images := self._shown[:: -(-len(self._shown) // SHOWN_STYLES) or 1]):
+        if not self._shown:
             return
+        candidates = torch.cat(self._shown).to(self.device)
+        images = candidates[:: math.ceil(len(candidates) / SHOWN_STYLES)]
         logits, styles = self.network.encode(images)
         classes = torch.eye(logits.shape[1], device=self.device)[:SHOWN_CLASSES]
         swapped = [self.network.decode(one.expand(len(styles), -1), styles) for one in classes]

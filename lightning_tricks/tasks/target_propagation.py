@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from lightning_tricks.data.batches import Batch
 from lightning_tricks.losses.target_propagation import local_losses
 from lightning_tricks.networks import MLP
-from lightning_tricks.storage.specs import describe_arguments
 from lightning_tricks.tasks.classifier import Classifier
 
 
@@ -29,9 +28,7 @@ class TargetPropagation(Classifier):
     def __init__(
         self, network: MLP, target_step: float = 0.3, noise: float = 0.2, **kwargs: Any
     ) -> None:
-        arguments = describe_arguments(TargetPropagation, locals())
         super().__init__(network, **kwargs)
-        self.record_arguments(arguments)
         self.refuse_options("mixup", "cutmix", "class_weights", "label_smoothing")
         if not isinstance(network, MLP) or not len(network.hidden):
             raise ValueError("TargetPropagation needs an MLP with at least one hidden layer.")

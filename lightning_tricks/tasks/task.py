@@ -1,57 +1,91 @@
-"""What the tasks share: rebuilding from a checkpoint, scheduling and exact logging."""
+"""What the tasks share: rebuilding from a checkpoint, scheduling and logging."""
 
-from typing import Any, Literal
+from collections.abc import Collection
+from typing import IO, Any, Literal, Self
 
-from lightning.pytorch import Callback, LightningModule
+import torch
+from lightning.pytorch import Callback
 from lightning.pytorch.cli import LRSchedulerCallable
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
-from torch.utils.data import DistributedSampler
 
 from lightning_tricks.callbacks import ExactResume, LearningCurves
+from lightning_tricks.callbacks.checkpoint_editing import describe_weights
+from lightning_tricks.callbacks.finite_weights import FiniteWeights
 from lightning_tricks.optim import BurnIn, WarmupDecay
 from lightning_tricks.optim.groups import use_fused_kernels
-from lightning_tricks.storage.formats import FORMAT_KEY, FORMAT_VERSION
-from lightning_tricks.storage.specs import UNSAVED
-from lightning_tricks.storage.trusted_loading import INSTANTIATOR, TrustedLoading
+from lightning_tricks.storage.checkpoints import Checkpoint
+from lightning_tricks.storage.described import Described
+from lightning_tricks.storage.formats import (
+    CLASSES_KEY,
+    FORMAT_KEY,
+    FORMAT_VERSION,
+    require_known_version,
+)
+from lightning_tricks.storage.paths import PathLike
+from lightning_tricks.storage.specs import UNSAVED, class_path
+from lightning_tricks.storage.weight_files import require_fit
+from lightning_tricks.tasks.evaluation_loop import EvaluationLoop
 
 Interval = Literal["step", "epoch"]
 
+# Other modules may call `view` on a feature map, which fails in channels-last layout, or `numpy`
+# on a tensor, which fails in bf16.
+KNOWN_NETWORKS = ("lightning_tricks.", "timm.", "torchvision.")
 
-class Task(TrustedLoading, LightningModule):
+
+class Task(Described, EvaluationLoop):
     """A LightningModule whose checkpoints hold only plain data and are enough to rebuild it."""
 
-    #: The metric that picks the best checkpoint, and whether more of it is better.
-    monitor: str
-    monitor_mode: str
+    config_section = "model"
 
-    def record_arguments(self, described: dict[str, Any]) -> None:
-        """Save the result of `describe_arguments` as hyperparameters."""
-        # This entry makes `load_from_checkpoint` build each `class_path` as LightningCLI does.
-        instantiator = {"_instantiator": INSTANTIATOR}
-        # A subclass adds to what its parent recorded.
-        if unsaved := {*self.hparams.get(UNSAVED, []), *described.get(UNSAVED, [])}:
-            described = described | {UNSAVED: sorted(unsaved)}
-        self.save_hyperparameters(described | instantiator)
+    def __init__(self) -> None:
+        super().__init__()
+        self.record_arguments()
+        self._has_new_score = False
 
-    def adopt_arguments(self, described: dict[str, Any]) -> None:
-        """Take from a config the arguments that could not be described from their values."""
-        unsaved = self.hparams.pop(UNSAVED, [])
-        self.hparams.update(
-            {k: described[k] for k in unsaved if isinstance(described.get(k), dict)}
-        )
-        if unsaved := [name for name in unsaved if name not in self.hparams]:
-            self.hparams[UNSAVED] = unsaved
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: PathLike | IO[bytes],
+        map_location: torch.device | str | None = None,
+        strict: bool = True,
+        weights_only: bool | None = True,
+        trust: Collection[str] = (),
+        **kwargs: Any,
+    ) -> Self:
+        """Rebuild the module with the weights that the checkpoint serves.
+
+        Args:
+            checkpoint_path: A file, a URL that fsspec opens, or a binary stream.
+            map_location: The device to move it to; by default it is on the CPU.
+            strict: Refuse a checkpoint that lacks weights of the module, or has others.
+            weights_only: As in Lightning, but nothing is unpickled either way.
+            trust: Packages whose classes the checkpoint may name, beside the known ones.
+            **kwargs: Constructor arguments that replace the stored ones.
+        """
+        checkpoint = Checkpoint.read(checkpoint_path)
+        module = cls.rebuilt(checkpoint, trust, kwargs)
+        module.configure_model()
+        module.on_load_checkpoint(checkpoint.content)
+        strict = strict and module.strict_loading
+        require_fit(module.state_dict(), checkpoint.weights, checkpoint.path, strict)
+        module.load_state_dict(checkpoint.weights, strict)
+        return module.to(map_location) if map_location else module
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[FORMAT_KEY] = FORMAT_VERSION
+        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = self.stored_arguments()
+        checkpoint.setdefault(CLASSES_KEY, {"model": class_path(self)})
+        # An exported checkpoint comes from no Trainer.
+        if "loops" in checkpoint:
+            describe_weights(self.trainer, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if checkpoint.get(FORMAT_KEY, 0) > FORMAT_VERSION:
-            raise ValueError("The checkpoint was written by a newer lightning_tricks. Upgrade it.")
+        require_known_version(checkpoint.get(FORMAT_KEY, 0))
         saved = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
         self.adopt_arguments(saved)
         given = {*saved, *self.hparams.get(UNSAVED, [])}
@@ -61,9 +95,20 @@ class Task(TrustedLoading, LightningModule):
                 "further training uses another. A class or a functools.partial can be stored."
             )
 
+    @property
+    def mixed_precision(self) -> bool:
+        """Whether the commands may choose half precision: not once a user's own code takes part."""
+        homes = (type(module).__module__ for module in self.modules())
+        return all(home.startswith((*KNOWN_NETWORKS, "torch.")) for home in homes)
+
+    def restored_arguments(self, training: bool) -> list[str]:
+        """Name the arguments that a checkpoint's state overrules, in a resumed fit or otherwise."""
+        of_training = [name for name in self.hparams if name.endswith(("optimizer", "scheduler"))]
+        return of_training if training else []
+
     def default_callbacks(self) -> list[Callback]:
         """Return the callbacks that run unless the Trainer has its own of the same class."""
-        return [ExactResume(), LearningCurves()]
+        return [ExactResume(), FiniteWeights(), LearningCurves()]
 
     def configure_callbacks(self) -> list[Callback]:
         present = self.trainer.callbacks  # type: ignore[attr-defined]
@@ -93,7 +138,21 @@ class Task(TrustedLoading, LightningModule):
         if isinstance(scheduler, ReduceLROnPlateau):
             default = self.monitor if scheduler.mode == self.monitor_mode else "val/loss"
             config["monitor"] = getattr(scheduler, "monitor", default)
+            # Where validation goes by steps, an epoch may end before the first score.
+            config["frequency"] = self.trainer.check_val_every_n_epoch or 1
+            config["strict"] = self.trainer.check_val_every_n_epoch is not None
         return {"optimizer": optimizer, "lr_scheduler": config}
+
+    def on_validation_end(self) -> None:
+        self._has_new_score = not self.trainer.sanity_checking
+
+    def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
+        by_steps = self.trainer.check_val_every_n_epoch is None
+        # An old score, met again, would count as an epoch without progress.
+        if isinstance(scheduler, ReduceLROnPlateau) and by_steps and not self._has_new_score:
+            return
+        self._has_new_score = False
+        super().lr_scheduler_step(scheduler, metric)
 
     @property
     def datamodule(self) -> Any:
@@ -104,21 +163,6 @@ class Task(TrustedLoading, LightningModule):
         names = list(getattr(self.datamodule, "class_names", []))[:count]
         return names + [str(index) for index in range(len(names), count)]
 
-    def unpadded_length(self, dataloader_idx: int) -> int | None:
-        """Return how many of this rank's evaluation samples are real, or None if all are.
-
-        `DistributedSampler` repeats samples at the end so that all ranks get equally many.
-        """
-        trainer = self.trainer
-        loaders: Any = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
-        if isinstance(loaders, dict):
-            loaders = list(loaders.values())
-        loader = loaders[dataloader_idx] if isinstance(loaders, list | tuple) else loaders
-        sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
-        if not isinstance(sampler, DistributedSampler):
-            return None
-        return len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
-
     def log_epoch_means(self, values: dict[str, Tensor], batch_size: int) -> None:
         """Log means over the samples of an epoch, on all ranks."""
         self.log_dict(values, on_step=False, on_epoch=True, sync_dist=True, batch_size=batch_size)
@@ -126,8 +170,3 @@ class Task(TrustedLoading, LightningModule):
     def log_step(self, loss: Tensor) -> None:
         self.log("batch_loss", loss, prog_bar=True)
         self.log("lr", self.trainer.optimizers[0].param_groups[0]["lr"])
-
-    def log_agreed(self, name: str, value: Tensor, prog_bar: bool = False) -> None:
-        """Log a value that is already the same on all ranks."""
-        # Lightning warns unless it reduces the value again; a maximum leaves it exact.
-        self.log(name, value, prog_bar=prog_bar, sync_dist=True, reduce_fx="max")

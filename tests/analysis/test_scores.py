@@ -4,7 +4,7 @@ from scipy import stats
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 from lightning_tricks.analysis.scores import bootstrap_scores, interval
-from lightning_tricks.experiments.compare import cross_fitted_mixture
+from lightning_tricks.analysis.selection import cross_fitted_mixture
 
 
 def predictions(count=600):

@@ -24,11 +24,6 @@ trainer: {max_epochs: 8, accelerator: cpu, precision: 32, enable_progress_bar: f
 """
 
 
-@pytest.fixture(autouse=True)
-def in_full_precision(monkeypatch):
-    monkeypatch.setattr("lightning_tricks.cli.run_commands.fastest_precision", lambda _: "32-true")
-
-
 def fit(flags=""):
     Path("base.yaml").write_text(BASE)
     main(f"fit -c base.yaml {flags}".split())

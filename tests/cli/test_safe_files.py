@@ -5,12 +5,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch import Trainer
 
 from lightning_tricks.cli import main
 from lightning_tricks.cli.arguments import shipped_configs
 from lightning_tricks.cli.runner import ConfigRunner
 from lightning_tricks.data import ImageData
-from lightning_tricks.storage.trust import require_trusted
+from lightning_tricks.runs.inheriting import read_section
+from lightning_tricks.storage.reading import Reader
+from lightning_tricks.storage.trust import Trust
 from lightning_tricks.tasks import Classifier
 from tests.cli.recipes import QUICK
 from tests.helpers import REPOSITORY, write_images
@@ -47,11 +50,11 @@ def with_activation(value, monkeypatch):
 def test_opening_a_checkpoint_imports_and_calls_nothing_unknown(value, monkeypatch):
     with_activation(value, monkeypatch)
     for command in "fit", "validate", "export --output x.onnx", "sample":
-        with pytest.raises(SystemExit, match=r"would import|could hide"):
+        with pytest.raises(SystemExit, match=r"would import"):
             main(f"{command} --ckpt_path theirs.ckpt".split())
-    with pytest.raises(SystemExit, match=r"would import|could hide"):
+    with pytest.raises(SystemExit, match=r"would import"):
         main(["compare", "theirs.ckpt"])
-    with pytest.raises(ValueError, match=r"would import|could hide"):
+    with pytest.raises(ValueError, match=r"would import"):
         Classifier.load_from_checkpoint("theirs.ckpt")
     assert not Path("ran").exists()
 
@@ -79,18 +82,26 @@ def test_the_user_can_name_more(monkeypatch):
 
 
 def test_timm_is_not_sent_to_a_place_of_the_checkpoints_choosing():
-    for arguments in {"model_name": "hf-hub:some/one"}, {"checkpoint_path": "x.pth"}:
-        with pytest.raises(ValueError, match="asks for the file"):
-            require_trusted({"class_path": "timm.create_model", "init_args": arguments}, "it")
+    def read(**arguments):
+        description = {"class_path": "timm.create_model", "init_args": arguments}
+        return Reader(Trust()).read(description, torch.nn.Module)
+
+    with pytest.raises(ValueError, match="asks for the files"):
+        read(model_name="hf-hub:some/one")
+    network = read(model_name="test_resnet", checkpoint_path="absent.pth", pretrained=True).build()
+    assert type(network).__name__ == "ResNet"
 
 
 @pytest.mark.parametrize(
     "name", [name for name in shipped_configs() if name.count("/") == 1 and "tricks" not in name]
 )
-def test_what_we_ship_needs_no_trust(name):
+def test_what_we_ship_needs_no_trust_and_reads_back_unchanged(name):
     base = ["--config=nf_resnet/digits"] * name.startswith("loggers")
     config = ConfigRunner([*base, f"--config={name}", "--trainer.devices=1"]).resolve()
-    assert require_trusted(config, name) is None
+    reader = Reader(Trust())
+    for section in "model", "data":
+        assert read_section(reader, section, config[section]).plain == config[section]
+    assert reader.arguments(Trainer, config["trainer"]).plain == config["trainer"]
 
 
 def test_class_names_stay_text_and_inside_the_output_folder():

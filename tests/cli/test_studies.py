@@ -46,7 +46,7 @@ def test_a_study_continues_and_never_reuses_a_changed_run(monkeypatch):
     Path("v.yaml").write_text("model: {init_args: {x: 1}}")
     command = f"ablate {BOWL} --variant v.yaml --seeds 2 --output r.json"
     monkeypatch.setattr(Bowl, "interrupt_at", 3)
-    with pytest.raises(SystemExit, match="power is gone"):
+    with pytest.raises(OSError, match="power is gone"):
         run(command)
     run(command)
     run(command)
@@ -77,7 +77,7 @@ def test_images_are_decoded_once_and_changed_images_are_noticed(monkeypatch):
 def test_tune_resumes_and_writes_a_config_that_repeats_its_best(sampler, monkeypatch, capsys):
     command = f"tune {BOWL} --search model.x=1.0..5.0 model.kind=a,b --sampler {sampler} --trials 9"
     monkeypatch.setattr(Bowl, "interrupt_at", 4)
-    with pytest.raises(SystemExit, match="power is gone"):
+    with pytest.raises(OSError, match="power is gone"):
         run(command)
     run(f"{command} --output best.yaml")
     printed = capsys.readouterr().out
@@ -96,13 +96,13 @@ def test_tune_resumes_and_writes_a_config_that_repeats_its_best(sampler, monkeyp
     ("command", "message"),
     [
         (f"ablate {BOWL} --variant tricks/nonsense", "neither a file nor a shipped config"),
-        (f"ablate {BOWL} --variant model.y=1", "y"),
+        (f"ablate {BOWL} --variant model.y=1", "'y'"),
         (f"ablate {BOWL} --variant model.x=1 --seeds 1", "at least 2 seeds"),
         (f"ablate {BOWL} --variant model.x=1 --metric score", "did not log score.*val_error"),
         (f"ablate {BOWL} --variant model.x=1 --trainer.devices 2", "one device"),
         (f"tune {BOWL} --search model.x=3", "Cannot search"),
         (f"tune {BOWL} --search model.x=log:0..1", "Cannot search"),
-        (f"tune {BOWL} --search model.z=1,2", "z"),
+        (f"tune {BOWL} --search model.z=1,2", "'z'"),
     ],
 )
 def test_mistakes_are_named_before_much_has_run(command, message):

@@ -1,6 +1,6 @@
 """Ensembles from a single run, whose members are saved at the minima of a cyclic rate."""
 
-import shutil
+import re
 from bisect import bisect_right
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from lightning_tricks.callbacks.base import Stateful, refuse_flat_weights
 from lightning_tricks.callbacks.progress import Start, check_start, is_past, run_position
 from lightning_tricks.callbacks.rates import RateCallback
 from lightning_tricks.core import shards
+from lightning_tricks.core.finite import first_non_finite
 from lightning_tricks.core.names import plain_name
 from lightning_tricks.optim.schedules import (
     cycle_bounds,
@@ -21,16 +22,29 @@ from lightning_tricks.optim.schedules import (
     triangle_turns,
 )
 from lightning_tricks.reporting import run_folder
-from lightning_tricks.storage.files import claim_folder, replacing
+from lightning_tricks.storage.files import claim_folder, copy_file
+from lightning_tricks.storage.paths import PathLike, absolute, as_path, is_remote
+from lightning_tricks.storage.run_folder import RunFolder
 from lightning_tricks.storage.weight_files import write_safetensors
 
+MEMBER_NAME = re.compile(r"member_\d+\.safetensors")
 
-def find_member(saved: Path, checkpoint: Path) -> Path:
+
+def find_member(saved: PathLike, checkpoint: PathLike) -> Path:
     """Return a member that a checkpoint names. Their run folder may have moved since."""
-    nearby = (
-        folder / saved.parent.name / saved.name for folder in checkpoint.absolute().parents[:2]
+    path = as_path(saved)
+    if not MEMBER_NAME.fullmatch(path.name):
+        raise ValueError(f"{checkpoint} names {path}, which is no member of an ensemble.")
+    places = [folder / path.parent.name / path.name for folder in absolute(checkpoint).parents[:2]]
+    # A checkpoint may not send us to a host.
+    if not is_remote(path):
+        places.append(path)
+    for place in places:
+        if place.is_file():
+            return place
+    raise FileNotFoundError(
+        f"{checkpoint} needs the ensemble member {path}. Put its folder beside the checkpoints."
     )
-    return next(filter(Path.exists, nearby), saved)
 
 
 class MemberCollector(RateCallback, Stateful):
@@ -44,6 +58,7 @@ class MemberCollector(RateCallback, Stateful):
         self.directory = directory
         self.members: list[Path] = []
         self._before = 0
+        self._run: str | None = None
 
     def save_points(self, total_steps: int) -> list[int]:
         """Return the numbers of steps after which a member is saved."""
@@ -63,28 +78,43 @@ class MemberCollector(RateCallback, Stateful):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.position(trainer, 0)
-        self._folder = Path(trainer.strategy.broadcast(str(self._choose_folder(trainer))))
-        if not self.members and any(self._folder.glob("*.safetensors")) and not trainer.ckpt_path:
+        chosen = str(self._choose_folder(trainer)) if trainer.is_global_zero else ""
+        self._folder = as_path(trainer.strategy.broadcast(chosen))
+        if not self.members and self._holds_others(self._folder) and not trainer.ckpt_path:
             raise ValueError(
                 f"{self._folder} holds another run's members. Choose another directory."
             )
         # A run that is resumed in another folder takes its earlier members along.
-        earlier, self.members = self.members, [self._folder / path.name for path in self.members]
+        earlier = self.members
+        self.members = [self._member_path(number + 1) for number in range(len(earlier))]
         for old, new in zip(earlier, self.members, strict=True):
             if trainer.is_global_zero and not new.exists():
-                with replacing(new) as temporary:
-                    shutil.copyfile(find_member(old, Path(trainer.ckpt_path or "")), temporary)
+                copy_file(find_member(old, trainer.ckpt_path or ""), new)
+        self._run = str(absolute(run_folder(trainer)))
+
+    def _member_path(self, number: int) -> Path:
+        return self._folder / f"member_{number:03d}.safetensors"
+
+    def _holds_others(self, folder: Path) -> bool:
+        own = {path.name for path in self.members}
+        return any(path.name not in own for path in folder.glob("*.safetensors"))
 
     def _choose_folder(self, trainer: Trainer) -> Path:
-        if self.directory is not None or not trainer.is_global_zero:
-            return Path(self.directory or "").expanduser().absolute()
-        folder = run_folder(trainer).absolute()
-        if self.members and self.members[0].parent.parent == folder:
+        run = absolute(run_folder(trainer))
+        if self.directory is not None:
+            folder = absolute(self.directory)
+            # From an earlier checkpoint, a new run would write over the later members of the first.
+            if trainer.ckpt_path and self._run != str(run) and self._holds_others(folder):
+                taken = folder
+                folder = claim_folder(folder.parent, f"{folder.name}_")
+                rank_zero_warn(f"{taken} holds later members of another run. These go to {folder}.")
+            return folder
+        if self.members and absolute(self.members[0].parent).parent == run:
             return self.members[0].parent
         # Runs without a logger share a folder, and must not overwrite each other's members.
-        if any((folder / "snapshots").glob("*.safetensors")) and not trainer.ckpt_path:
-            return claim_folder(folder, "snapshots_")
-        return folder / "snapshots"
+        if self._holds_others(RunFolder(run).snapshots) and not trainer.ckpt_path:
+            return claim_folder(run, "snapshots_")
+        return RunFolder(run).snapshots
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -101,12 +131,14 @@ class MemberCollector(RateCallback, Stateful):
             self._save(trainer, pl_module, after)
 
     def _save(self, trainer: Trainer, pl_module: LightningModule, step: int) -> None:
+        if name := first_non_finite(pl_module):
+            raise FloatingPointError(f"Training diverged: by step {step}, {name} is not finite.")
         weights = {
             plain_name(key): shards.whole(value).cpu()
             for key, value in pl_module.state_dict().items()
             if isinstance(value, Tensor)
         }
-        path = self._folder / f"member_{len(self.members) + 1:03d}.safetensors"
+        path = self._member_path(len(self.members) + 1)
         if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             moment = {"epoch": str(trainer.current_epoch), "step": str(step)}
             write_safetensors(path, weights, moment)
@@ -115,10 +147,11 @@ class MemberCollector(RateCallback, Stateful):
 
     def saved_state(self) -> dict[str, Any]:
         members = [str(path) for path in self.members]
-        return {"kind": type(self).__name__, "members": members}
+        return {"kind": type(self).__name__, "members": members, "run": self._run}
 
     def restore_state(self, state: dict[str, Any]) -> None:
-        self.members = [Path(path) for path in state["members"]]
+        self.members = [as_path(path) for path in state["members"]]
+        self._run = state.get("run")
 
 
 class SnapshotEnsemble(MemberCollector):

@@ -34,7 +34,6 @@ from lightning_tricks.data.split_names import SPLITS
 from lightning_tricks.reporting.box_plots import plot_boxed_images
 from lightning_tricks.reporting.publish import run_folder
 from lightning_tricks.storage.files import write_text
-from lightning_tricks.storage.specs import describe_arguments
 
 REPORTED_PLACES = 20
 PLOTTED_IMAGES = 6
@@ -118,9 +117,7 @@ class DetectionData(SplitData):
         num_workers: int | None = None,
         verify: bool = False,
     ) -> None:
-        arguments = describe_arguments(DetectionData, locals())
         super().__init__(root, batch_size, num_workers)
-        self.save_hyperparameters(arguments, logger=False)
         if not 0 <= val_fraction <= 1:
             raise ValueError(f"val_fraction must be from 0 to 1, not {val_fraction}")
         for given in annotations, images, lists:
@@ -248,6 +245,23 @@ class DetectionData(SplitData):
         # On a CPU the network takes ten times as long as the loading, and needs all the cores.
         busy = self.trainer is None or self.trainer.strategy.root_device.type == "cpu"
         return self._batched(dataset, train, self._workers(0 if busy else None), as_fetched)
+
+    @property
+    def network_arguments(self) -> dict[str, Any]:
+        """The arguments of a network that these images decide."""
+        return {"num_classes": len(self.class_names), "in_channels": self.channels}
+
+    @property
+    def export_metadata(self) -> dict[str, Any]:
+        """The classes, and the preprocessing that an exported network expects."""
+        steps = {"channels": self.channels, "size": self.size, "resize": "letterbox"}
+        return asdict(self.categories) | {
+            "preprocessing": steps | {"fill": 0.5, "pixel_range": [0, 1]}
+        }
+
+    def example_images(self, count: int, rng: torch.Generator) -> Tensor:
+        """Return noise in the shape of an evaluation batch, without touching the dataset."""
+        return torch.rand(count, self.channels, *self.size, generator=rng)
 
     def unlabelled_dataloader(self, source: str | Path) -> tuple[list[str], DataLoader[Any]]:
         """Return the image files at or below `source`, and a loader of them in that order."""

@@ -18,7 +18,6 @@ from lightning_tricks.experiments.outcomes import Built, Config, Runner
 from lightning_tricks.reporting.plots import plot_rate_range
 from lightning_tricks.reporting.publish import save_figure
 from lightning_tricks.reporting.signal_plots import plot_signals
-from lightning_tricks.tasks import GAN, AdaNetClassifier, Classifier
 
 PROBE_SECONDS, PROBE_STEPS, LOWEST_RATE, HIGHEST_RATE = 15, 150, 1e-6, 100.0
 FEW_BATCHES, FEW_SAMPLES, RANGE_BATCHES = 2, 16, 32
@@ -43,7 +42,7 @@ def examine(runner: Runner, config: Config, figures: Path) -> Iterator[Finding]:
         save_figure(figure, figures / "augmented.png")
         yield Finding("ok", "augmentation", f"Look at {figures / 'augmented.png'}.")
 
-    adversarial = isinstance(built.model, GAN)
+    adversarial = not getattr(built.model, "loss_falls", True)
     few = batches if adversarial else [_first_samples(batch) for batch in batches[:FEW_BATCHES]]
     # The rate rises at first, as most schedules make it.
     fit = Probe(
@@ -70,15 +69,13 @@ def _first_samples(batch: Any) -> Any:
 
 
 def _initial_loss(loss: float, built: Built) -> Finding:
-    names = getattr(built.data, "class_names", None)
     if not math.isfinite(loss):
         return Finding("fault", "initial loss", f"It is {loss}. {INITIALISE}")
-    if not (isinstance(built.model, Classifier) and names):
+    member = getattr(built.model, "expected_initial_loss", None)
+    if not (expected := member and member(built.data)):
         return Finding("ok", "initial loss", f"It is {loss:.3g}; this task has no expected value.")
-    expected = math.log(len(names))
-    text = f"It is {loss:.3g}, and even guesses give ln {len(names)} = {expected:.3g}."
-    allowance = built.model.rate_weight / 4 if isinstance(built.model, AdaNetClassifier) else 0
-    if loss > 1.5 * expected + 0.5 + allowance:
+    text = f"It is {loss:.3g}, and even guesses give {expected:.3g}."
+    if loss > 1.5 * expected + 0.5:
         return Finding("fault", "initial loss", f"{text} The logits are too large. {INITIALISE}")
     return Finding("ok", "initial loss", text)
 

@@ -13,25 +13,26 @@ MAX_CONFUSION_CLASSES = 1000
 
 
 class ClassificationScores:
-    """The metrics of one pass over one loader, sized by the first logits of that pass.
+    """The metrics of one pass over one loader. Samples past `length` are ignored."""
 
-    Samples past `length` are ignored.
-    """
-
-    def __init__(self, logits: Tensor, length: int | None) -> None:
-        classes = logits.shape[1]
+    def __init__(self, length: int | None) -> None:
         self.remaining = length
         self.means: dict[str, Metric] = {}
+        self.confusion: Metric | None = None
+
+    def _size_by(self, logits: Tensor) -> None:
+        classes = logits.shape[1]
         self.calibration = MulticlassCalibrationError(
             classes, CALIBRATION_BINS, validate_args=False
         ).to(logits.device)
-        self.confusion: Metric | None = None
         if classes <= MAX_CONFUSION_CLASSES:
             self.confusion = MulticlassConfusionMatrix(classes, validate_args=False)
             self.confusion.to(logits.device)
 
     def update(self, logits: Tensor, labels: Tensor, extras: Mapping[str, Tensor]) -> None:
         """Add a batch, with further values for each sample whose means are wanted."""
+        if not self.means:
+            self._size_by(logits)
         logits, labels = logits[: self.remaining].float(), labels[: self.remaining]
         if self.remaining is not None:
             self.remaining -= len(labels)

@@ -1,0 +1,100 @@
+"""`fit`, `validate`, `test` and `predict`."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_only, rank_zero_warn
+
+from lightning_tricks.callbacks.averaging.serving import averagers
+from lightning_tricks.cli.requests import Request, read_request, resumed_after_requeue
+from lightning_tricks.core.metrics import is_validated
+from lightning_tricks.runs import predictions
+from lightning_tricks.runs.launch import Launch
+from lightning_tricks.runs.overrides import refuse_other_average
+from lightning_tricks.runs.run import Run
+from lightning_tricks.storage.paths import as_path
+from lightning_tricks.storage.run_folder import RunFolder
+
+tell = rank_zero_only(print)
+
+
+def fit(args: Sequence[str], started: float) -> None:
+    request = resumed_after_requeue(read_request("fit", args))
+    launch = replace(request.launch(), started=started)
+    folder = request.claim_folder()
+    with launch.trainer(folder, mark=request.mark) as trainer:
+        launch.fit(trainer)
+    if folder and trainer.is_global_zero and folder.summary.exists():
+        _print_summary(folder)
+
+
+def _print_summary(folder: RunFolder) -> None:
+    summary = json.loads(folder.summary.read_text(encoding="utf-8"))
+    seconds = summary.pop("seconds")
+    # A detector has a score for each class too.
+    validated = [name for name in summary if is_validated(name) and "_ap/" not in name]
+    for name in validated or summary:
+        print(f"{name:<28} {float('nan') if summary[name] is None else summary[name]:.4f}")
+    print(f"{'seconds':<28} {seconds:.0f}")
+    for place in folder.checkpoints, folder.figures:
+        if place.exists():
+            print(f"{place.name:<28} {place}")
+
+
+@contextmanager
+def _scoring(request: Request, started: float) -> Iterator[tuple[Launch, Trainer]]:
+    """Yield a launch and its Trainer. Weights that `--use` names are in the model by then."""
+    use = request.options["use"]
+    checkpoint = request.checkpoint
+    if use and checkpoint is None:
+        raise ValueError("--use chooses among the weights of a run. Give that with --ckpt_path.")
+    launch = replace(request.launch(), started=started)
+    with ExitStack() as held:
+        if checkpoint and use:
+            # The generators are where the fit's were at its `setup`.
+            run = Run(checkpoint, launch.model, lambda: launch.data, rewind=lambda: None)
+            held.enter_context(run.using(use))
+            launch.checkpoint = None
+        trainer = held.enter_context(launch.trainer(request.claim_folder()))
+        if checkpoint and not use:
+            refuse_other_average(checkpoint, averagers(trainer))
+        yield launch, trainer
+
+
+def _evaluate(command: str, args: Sequence[str], started: float) -> None:
+    request = read_request(command, args)
+    starts_from = request.config.get("model", {}).get("init_args", {}).get("weights")
+    if request.checkpoint is None and not starts_from:
+        rank_zero_warn("There is no --ckpt_path, so the model's initial weights are scored.")
+    with _scoring(request, started) as (launch, trainer):
+        getattr(trainer, command)(
+            launch.model,
+            datamodule=launch.data,
+            ckpt_path=launch.ckpt_path,
+            verbose=request.options["verbose"],
+            weights_only=True,
+        )
+
+
+def validate(args: Sequence[str], started: float) -> None:
+    _evaluate("validate", args, started)
+
+
+def test(args: Sequence[str], started: float) -> None:
+    _evaluate("test", args, started)
+
+
+def predict(args: Sequence[str], started: float) -> None:
+    request = read_request("predict", args)
+    if request.checkpoint is None:
+        raise ValueError("predict needs trained weights. Give them with --ckpt_path.")
+    options = request.options
+    output, pictures = (options[key] and as_path(options[key]) for key in ("output", "pictures"))
+    with _scoring(request, started) as (launch, trainer):
+        written = predictions.predict(
+            trainer, launch.model, launch.data, launch.ckpt_path, options["input"], output, pictures
+        )
+    tell(f"Wrote the predictions to {written}")

@@ -1,0 +1,1 @@
+"""Did averaging or ensembling help? Scores everything that runs recorded, on the same samples."""

@@ -1,0 +1,157 @@
+"""Making a module answer as an ensemble of several sets of its weights."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.utils._pytree import tree_map
+
+from lightning_tricks.core.preserve import shadowed
+from lightning_tricks.optim.ensembling import mix_log_probabilities
+
+
+class NoEnsembleError(ValueError):
+    """The way in which a module computes does not allow averaging its outputs."""
+
+
+class Member(NamedTuple):
+    """A module, and the parameters and buffers with which to run it."""
+
+    module: nn.Module
+    tensors: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "Member":
+        """Take a copy of the weights that a module holds now."""
+        return cls(module, {name: t.detach().clone() for name, t in _tensors(module).items()})
+
+    def run(self, name: str, args: Any, kwargs: Any) -> Any:
+        part = self.module.get_submodule(name)
+        prefix = f"{name}." if name else ""
+        tensors = {key: self.tensors[prefix + key].to(t) for key, t in _tensors(part).items()}
+        return functional_call(part, tensors, args, kwargs)
+
+
+def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    return dict([*module.named_parameters(), *module.named_buffers()])
+
+
+def returns_logits(module: nn.Module) -> bool:
+    return hasattr(module, "log_probabilities")
+
+
+def can_ensemble(module: nn.Module) -> bool:
+    return getattr(module, "ensemble_part", "") is not None
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor):
+        return first.equal(second)
+    # Other objects, such as a transformer's cache, are the first member's.
+    return not isinstance(first, int | float | str) or first == second
+
+
+def combined(outputs: Sequence[Any], logits: bool, shares: Tensor) -> Any:
+    """Mix the probabilities of logits, and average anything else as it is."""
+
+    def combine(*leaves: Any) -> Any:
+        if not (isinstance(leaves[0], Tensor) and leaves[0].is_floating_point()):
+            if not all(_same(leaves[0], leaf) for leaf in leaves):
+                raise NoEnsembleError("An ensemble averages floats, and forward returns others.")
+            return leaves[0]
+        stacked = torch.stack(leaves).float()
+        if logits:
+            return mix_log_probabilities(stacked.log_softmax(2), shares.to(stacked))
+        return (stacked * shares.to(stacked).view(-1, *[1] * leaves[0].ndim)).sum(0)
+
+    return tree_map(combine, *outputs)
+
+
+class Ensembled:
+    """Stands in for the `forward` of the module, and of its network if it has just one.
+
+    Attributes:
+        outputs: What each member returned in the latest call.
+    """
+
+    def __init__(self, members: Sequence[Member], shares: Tensor, logits: bool) -> None:
+        self.members = members
+        self.shares = shares
+        self.logits = logits
+        self.outputs: list[Any] = []
+        self._is_running = False
+
+    def forward(self, name: str, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_running:
+            return plain(*args, **kwargs)
+        self._is_running = True
+        try:
+            self.outputs = [member.run(name, args, kwargs) for member in self.members]
+        finally:
+            self._is_running = False
+        return combined(self.outputs, self.logits, self.shares)
+
+    def refuse_direct_call(self, name: str, *_: Any) -> None:
+        if not self._is_running:
+            raise NoEnsembleError(
+                f"An ensemble averages what the module's forward returns, but {name} is called "
+                "directly. Call the module, or name the submodule to average in `ensemble_part`."
+            )
+
+
+@contextmanager
+def ensembled(module: nn.Module, members: Sequence[Member], shares: Tensor) -> Iterator[Ensembled]:
+    """Make calls of a module run every member, and combine their outputs."""
+    stand_in = Ensembled(members, shares, returns_logits(module))
+    entries = _entry_points(module)
+    with ExitStack() as undo:
+        for name, part in module.named_modules():
+            if name in entries:
+                undo.enter_context(
+                    shadowed(part, forward=partial(stand_in.forward, name, part.forward))
+                )
+            elif list(part.parameters(recurse=False)) and _lies_in(name, entries):
+                undo.enter_context(
+                    part.register_forward_pre_hook(partial(stand_in.refuse_direct_call, name))
+                )
+        yield stand_in
+
+
+class Joined(nn.Module):
+    """Separate networks as one module, for export. Its weights are named as `Ensemble`'s are."""
+
+    weights: Tensor
+
+    def __init__(self, members: Sequence[nn.Module], shares: Tensor, logits: bool) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(members)
+        self.logits = logits
+        self.register_buffer("weights", shares)
+
+    def forward(self, *inputs: Any) -> Any:
+        return combined([member(*inputs) for member in self.members], self.logits, self.weights)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "members":
+                raise
+            # Such as a detector's anchors, which all members share.
+            return getattr(self.members[0], name)
+
+
+def _entry_points(module: nn.Module) -> list[str]:
+    if part := getattr(module, "ensemble_part", ""):
+        return [part]
+    networks = [name for name, child in module.named_children() if list(child.parameters())]
+    is_whole = len(networks) == 1 and not list(module.parameters(recurse=False))
+    return ["", *networks] if is_whole else [""]
+
+
+def _lies_in(name: str, entries: list[str]) -> bool:
+    return any(not entry or name.startswith(f"{entry}.") for entry in entries)

@@ -1,0 +1,74 @@
+"""What each task offers for export."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_tricks.analysis.sampling import seeded_noise
+from lightning_tricks.deploy import save_darknet
+from lightning_tricks.deploy.exported import Exported
+from lightning_tricks.deploy.onnx_files import EXAMPLES, Decoded
+from lightning_tricks.layers import HashedLinear
+from lightning_tricks.storage.files import write_text
+
+
+def _images(task: Any, data: Any) -> dict[str, Tensor]:
+    """Return example images, or nothing where neither the data nor the task knows their shape."""
+    if hasattr(data, "example_images"):
+        return {"images": data.example_images(EXAMPLES, torch.Generator().manual_seed(0))}
+    return {} if task.example_input_array is None else {"images": task.example_input_array}
+
+
+def _metadata(task: Any, data: Any, part: str = "network") -> dict[str, Any]:
+    return getattr(data, "export_metadata", {}) | {"network": task.hparams.get(part)}
+
+
+def embedding_export(task: Any, data: Any) -> Exported:
+    return Exported(task, _images(task, data), ["embeddings"], _metadata(task, data), task.network)
+
+
+def classifier_export(task: Any, data: Any) -> Exported:
+    exported = Exported(task, _images(task, data), ["logits"], _metadata(task, data), task.network)
+    if task.preprocess:
+        reason = "The network alone would lack its preprocess layer. Export to .onnx."
+        exported.refusals[".safetensors"] = reason
+    if any(isinstance(layer, HashedLinear) for layer in task.modules()):
+        reason = "ONNX cannot hold the tables of a HashedLinear. Use .safetensors."
+        exported.refusals[".onnx"] = reason
+    return exported
+
+
+def generator_export(task: Any, data: Any, truncation: float | None) -> Exported:
+    sampler = task.sampler
+    inputs = {
+        "noise": seeded_noise(range(EXAMPLES), sampler.noise_size),
+        "labels": torch.arange(EXAMPLES) % sampler.num_classes,
+    }
+    metadata = _metadata(task, data, "generator")
+    metadata.pop("preprocessing", None)
+    metadata |= {"noise_size": sampler.noise_size, "truncation": truncation, "pixel_range": [-1, 1]}
+    standing = partial(sampler.standing, truncation)
+    return Exported(task.generator, inputs, ["images"], metadata, context=standing)
+
+
+def detector_export(task: Any, data: Any) -> Exported:
+    coding = task.loss.box_coding
+    decoded = Decoded(task.network, coding)
+    metadata = _metadata(task, data)
+    exported = Exported(decoded, _images(task, data), ["boxes", "scores"], metadata, task.network)
+    exported.writers[".weights"] = partial(_write_darknet, task.network, data)
+    if type(coding) is not type(task.network.box_coding):
+        exported.refusals[".weights"] = f"Darknet cannot decode {type(coding).__name__}."
+    return exported
+
+
+def _write_darknet(network: Any, data: Any, path: Path) -> None:
+    if size := getattr(data, "size", None):
+        network.sections[0].set(height=size[0], width=size[1])
+    save_darknet(network, path, path.with_suffix(".cfg"))
+    if names := getattr(data, "class_names", None):
+        lines = [" ".join(name.split()) + "\n" for name in names]
+        write_text(path.with_suffix(".names"), "".join(lines))
