@@ -33,8 +33,9 @@ class ElasticAveraging(WeightAverage):
             raise ValueError(
                 f"period must be positive and strength in (0, 1]: {period}, {strength}"
             )
-        super().__init__(0, None, None, None, True, bn_batches)
-        self.period, self.strength = period, strength
+        super().__init__(bn_batches=bn_batches)
+        self.period = period
+        self.strength = strength
 
     def settings(self) -> dict[str, Any]:
         return {"period": self.period}
@@ -59,6 +60,7 @@ class ElasticAveraging(WeightAverage):
             self.add(1)
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        super().on_train_batch_start()
         if isinstance(model := trainer.strategy.model, DistributedDataParallel):
             # This is what `no_sync` sets.
             model.require_backward_grad_sync = False
@@ -72,10 +74,9 @@ class ElasticAveraging(WeightAverage):
         self._batches += 1
         if self._batches % self.period:
             return
-        live, centre = (
-            [get(name) for name in self.store.parameters]
-            for get in (self.store.live, self.store.average)
-        )
+        self.find_moving_weights()
+        live = [self.store.live(name) for name in self.store.parameters]
+        centre = [self.store.average(name) for name in self.store.parameters]
         gaps = [weights - middle for weights, middle in zip(live, centre, strict=True)]
         mean = trainer.strategy.reduce(torch.cat([gap.flatten() for gap in gaps]))
         for weights, middle, gap, part in zip(
@@ -83,11 +84,12 @@ class ElasticAveraging(WeightAverage):
         ):
             weights.sub_(gap, alpha=self.strength / trainer.world_size)
             middle.add_(part.view(gap.shape), alpha=self.strength)
-        self.count, self._stale = self.count + 1, True
+        self.count += 1
+        self.stale = True
 
-    def saved_state(self) -> dict[str, Any]:
-        return {"batches": self._batches} | super().saved_state()
+    def current_state(self) -> dict[str, Any]:
+        return {"batches": self._batches} | super().current_state()
 
-    def restore_average(self, state: dict[str, Any]) -> None:
-        super().restore_average(state)
+    def take_over(self, state: dict[str, Any]) -> None:
+        super().take_over(state)
         self._batches = state["batches"]

@@ -1,17 +1,21 @@
 """Where a run stands, from the Trainer's public attributes alone."""
 
 import math
+from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_tricks.core.namespaces import has_class
+
 Start = int | float
 #: How much of a run is done and how long it is, in the same unit.
-Clock = tuple[float, int]
+Clock = tuple[float, float]
 
 
 def check_start(start: Start) -> Start:
     """Return `start` if it is an epoch index or a fraction of the run."""
-    if isinstance(start, bool) or not (start >= 0 and (isinstance(start, int) or start < 1)):
+    is_number = isinstance(start, int | float) and not isinstance(start, bool)
+    if not (is_number and start >= 0 and (isinstance(start, int) or start < 1)):
         raise ValueError(
             f"start must be an epoch index (an int) or a fraction of the run (a float below 1), "
             f"not {start!r}"
@@ -19,38 +23,99 @@ def check_start(start: Start) -> Start:
     return start
 
 
+def timers(trainer: Trainer) -> list[Any]:
+    """Return the callbacks that limit the run's time. `max_time` adds one."""
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    return [c for c in callbacks if has_class(c, "Timer") and c.time_remaining() is not None]
+
+
 def require_length(trainer: Trainer, who: str) -> None:
-    if (trainer.max_epochs or 0) < 0 and trainer.max_steps < 0:
-        raise ValueError(f"{who} needs the length of the run. Set max_epochs or max_steps.")
+    if (trainer.max_epochs or 0) < 0 and trainer.max_steps < 0 and not timers(trainer):
+        raise ValueError(
+            f"{who} needs the length of the run. Set max_epochs, max_steps or max_time."
+        )
 
 
 def _clocks(trainer: Trainer, epochs: float) -> list[Clock]:
     # max_steps limits global_step, so their ratio is right for any number of optimizers.
-    limits = (epochs, trainer.max_epochs or 0), (trainer.global_step, trainer.max_steps)
+    limits: list[Clock] = [
+        (epochs, trainer.max_epochs or 0),
+        (trainer.global_step, trainer.max_steps),
+    ]
+    for timer in timers(trainer):
+        elapsed = float(timer.time_elapsed())
+        # The first rank's watch counts, so that all ranks act at the same step.
+        limits.append(trainer.strategy.broadcast((elapsed, elapsed + timer.time_remaining())))
     return [(done, length) for done, length in limits if length > 0]
 
 
-def _mark(fraction: float, length: int) -> float:
+def _mark(fraction: float, length: float) -> float:
     # The margin keeps rounding from counting the work that ends exactly on the start.
     return fraction * length + 1e-9
 
 
 def is_past(start: Start, trainer: Trainer, epochs_done: float, steps: Clock | None = None) -> bool:
-    """Tell whether the work that ends at `epochs_done`, or else at `steps`, lies after `start`."""
-    if isinstance(start, int):
+    """Tell whether the work that ends at `epochs_done`, or else at `steps`, lies after `start`.
+
+    A fraction is one of the limit that is nearest: epochs, steps or time. Under a time limit,
+    every rank must call this.
+    """
+    if isinstance(start, int) or start == 0:
         return trainer.current_epoch >= start
     clocks = [steps] if steps else _clocks(trainer, epochs_done)
-    return start == 0 or any(done > _mark(start, length) for done, length in clocks)
+    return any(done > _mark(start, length) for done, length in clocks)
 
 
 def share_of_wait(start: Start, trainer: Trainer) -> float:
     """Return how much of the way to `start` is over: 1 or more from the work that is past it."""
     if isinstance(start, int) or start == 0:
-        waits = [(float(trainer.current_epoch), int(start))]
-    else:
-        clocks = _clocks(trainer, trainer.current_epoch)
-        waits = [(done, int(_mark(start, length))) for done, length in clocks]
-    return max(done / wait if wait else 1.0 for done, wait in waits)
+        return trainer.current_epoch / start if start else 1.0
+    shares = []
+    for done, length in _clocks(trainer, trainer.current_epoch):
+        mark = _mark(start, length)
+        # Epochs and steps are whole, and seconds are not.
+        wait = int(mark) if isinstance(length, int) else mark
+        shares.append(done / wait if wait else 1.0)
+    return max(shares)
+
+
+def share_of_run(trainer: Trainer, epochs_done: float) -> float:
+    """Return how much of the run is over, or 0 if it has no limit. Every rank must call this."""
+    return max((done / length for done, length in _clocks(trainer, epochs_done)), default=0.0)
+
+
+def steps_per_epoch(trainer: Trainer) -> float:
+    """Return the steps of an epoch, which are infinite for a loader without a length."""
+    sized = math.isfinite(trainer.num_training_batches)
+    return epoch_position(trainer, 0)[1] if sized else math.inf
+
+
+def most_epochs(trainer: Trainer) -> float:
+    """Return how many epochs the run cannot exceed. It may be a fraction, or infinite."""
+    epochs = math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs
+    assert epochs is not None
+    if trainer.max_steps > 0 and 0 < steps_per_epoch(trainer) < math.inf:
+        return min(epochs, trainer.max_steps / steps_per_epoch(trainer))
+    return epochs
+
+
+def most_steps(trainer: Trainer) -> float:
+    """Return how many steps the run cannot exceed. It may be infinite."""
+    steps = most_epochs(trainer) * steps_per_epoch(trainer)
+    return min(steps, trainer.max_steps) if trainer.max_steps > 0 else steps
+
+
+def is_last_batch(trainer: Trainer, batch_idx: int) -> bool:
+    return trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
+
+
+def is_ending(trainer: Trainer) -> bool:
+    """Tell whether the run has taken its last step."""
+    in_last_epoch = 0 < (trainer.max_epochs or 0) <= trainer.current_epoch + 1
+    # Lightning's `is_last_batch` stays False in an epoch that `limit_train_batches` cuts short.
+    batch_idx = trainer.fit_loop.epoch_loop.batch_idx
+    out_of_epochs = in_last_epoch and is_last_batch(trainer, batch_idx)
+    return trainer.should_stop or out_of_epochs or 0 < trainer.max_steps <= trainer.global_step
 
 
 def epochs_done(trainer: Trainer, batches: int) -> float:
@@ -61,7 +126,8 @@ def epochs_done(trainer: Trainer, batches: int) -> float:
 
 def epoch_position(trainer: Trainer, batches: int) -> tuple[int, int]:
     """Return the steps in so many batches of an epoch of known length, and in all of it."""
-    length, accumulated = trainer.num_training_batches, trainer.accumulate_grad_batches
+    length = trainer.num_training_batches
+    accumulated = trainer.accumulate_grad_batches
     steps = math.ceil(length / accumulated)
     return steps if batches >= length else batches // accumulated, steps
 

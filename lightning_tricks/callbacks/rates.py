@@ -67,6 +67,7 @@ class RateCallback(Callback):
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
+        super().on_before_optimizer_step(trainer, pl_module, optimizer)
         # Again, because manual optimization may have stepped a scheduler within the batch.
         self._set_rates(trainer)
 

@@ -14,9 +14,14 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import DataLoader
 
-from lightning_tricks.core.preserve import preserved_attributes, preserved_rng, seed_generators
+from lightning_tricks.callbacks.disarming import (
+    ReadOnlyParameters,
+    prepared,
+    undisturbed,
+    without_traces,
+)
+from lightning_tricks.core.preserve import preserved_rng, seed_generators
 
 # A loader without a length may never end.
 UNSIZED_BATCHES = 1000
@@ -50,22 +55,11 @@ def replay_training(
         if done():
             raise _StepDoneError
 
-    def disarmed_step(closure: Callable[[], Any] | None = None, **kwargs: Any) -> None:
-        if closure:
-            closure()
-        disarmed()
-
-    wrapped = pl_module.optimizers()
-    optimizers = [*trainer.optimizers, *(wrapped if isinstance(wrapped, list) else [wrapped])]
-    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-    loader = CombinedLoader(trainer.train_dataloader, "max_size_cycle")
+    loader = _training_loader(trainer)
     takes_index = len(inspect.signature(pl_module.training_step).parameters) > 1
     with ExitStack() as undo:
-        undo.enter_context(preserved_rng(pl_module.device))
-        undo.enter_context(preserved_attributes(pl_module.modules(), tensors=True))
-        undo.enter_context(preserved_attributes([trainer.state, *optimizers, *schedulers]))
-        undo.enter_context(_undisturbed(loader.flattened))
-        undo.enter_context(torch.compiler.set_stance("force_eager"))
+        undo.enter_context(without_traces(trainer, pl_module, disarmed))
+        undo.enter_context(undisturbed(loader.flattened))
         # A gradient penalty needs a graph, and a bare `backward` must not reach real gradients.
         undo.enter_context(torch.enable_grad())
         for parameter in pl_module.parameters():
@@ -78,16 +72,15 @@ def replay_training(
             setattr(pl_module, name, disarmed)
         for name in ("toggle_optimizer", "untoggle_optimizer"):
             setattr(pl_module, name, lambda optimizer: None)
-        for optimizer in optimizers:
-            vars(optimizer).update(step=disarmed_step)
-        for scheduler in schedulers:
-            vars(scheduler).update(step=disarmed)
+        read_only = ReadOnlyParameters(pl_module)
 
         for index, batch in enumerate(_one_epoch(trainer, loader, max_batches)):
             yield
-            batch = _prepared(trainer, pl_module, batch)
-            with trainer.precision_plugin.train_step_context(), suppress(_StepDoneError):
-                pl_module.training_step(batch, *[index] * takes_index)
+            arguments = [prepared(trainer, pl_module, batch)]
+            if takes_index:
+                arguments.append(index)
+            with trainer.precision_plugin.train_step_context(), read_only, suppress(_StepDoneError):
+                pl_module.training_step(*arguments)
 
 
 @contextmanager
@@ -96,15 +89,20 @@ def training_batches(trainer: Trainer, pl_module: LightningModule) -> Iterator[I
 
     They are the same at every call, so what is fitted to them needs no place in a checkpoint.
     """
-    given = trainer.train_dataloader
-    loaders = CombinedLoader(given).flattened
-    with preserved_rng(pl_module.device), _undisturbed(loaders):
+    combined = _training_loader(trainer)
+    with preserved_rng(pl_module.device), undisturbed(combined.flattened):
         seed_generators(0)
-        for loader in loaders:
+        for loader in combined.flattened:
             if hasattr(loader, "resume_at"):
                 loader.resume_at = None
-        batches = _one_epoch(trainer, CombinedLoader(given, "max_size_cycle"), None)
-        yield (_prepared(trainer, pl_module, batch) for batch in batches)
+        batches = _one_epoch(trainer, combined, None)
+        yield (prepared(trainer, pl_module, batch) for batch in batches)
+
+
+def _training_loader(trainer: Trainer) -> CombinedLoader:
+    # Lightning has no public way to the mode of a user's CombinedLoader.
+    mode = getattr(trainer.fit_loop._combined_loader, "_mode", "max_size_cycle")
+    return CombinedLoader(trainer.train_dataloader, mode)  # type: ignore[arg-type]
 
 
 def _one_epoch(trainer: Trainer, loader: CombinedLoader, max_batches: int | None) -> Iterator[Any]:
@@ -115,33 +113,3 @@ def _one_epoch(trainer: Trainer, loader: CombinedLoader, max_batches: int | None
         batches = chain.from_iterable((item for item in loader) for _ in range(2))
     limit = min(length, max_batches or (math.inf if math.isfinite(length) else UNSIZED_BATCHES))
     return (batch for batch, _, _ in islice(batches, int(limit)) if batch is not None)
-
-
-@contextmanager
-def _undisturbed(loaders: list[Any]) -> Iterator[None]:
-    """Let loaders be iterated while training is in the middle of them."""
-    parts = [
-        getattr(loader, name, None)
-        for loader in loaders
-        for name in ("dataset", "sampler", "batch_sampler")
-    ]
-    parts += [getattr(part, "sampler", None) for part in parts]
-    with preserved_attributes([*loaders, *parts]):
-        for loader in loaders:
-            if isinstance(loader, DataLoader):
-                # Persistent workers have one iterator, which a second `iter` would rewind.
-                vars(loader)["persistent_workers"] = False
-        yield
-
-
-def _prepared(trainer: Trainer, pl_module: LightningModule, batch: Any) -> Any:
-    """Take a batch through the precision and transfer hooks, as the training loop does."""
-
-    def hook(name: str) -> Any:
-        own = getattr(getattr(trainer, "datamodule", None), name, None)
-        overridden = own and getattr(own, "__qualname__", "") != f"DataHooks.{name}"
-        return own if overridden else getattr(pl_module, name)
-
-    batch = hook("on_before_batch_transfer")(trainer.precision_plugin.convert_input(batch), 0)
-    batch = hook("transfer_batch_to_device")(batch, pl_module.device, 0)
-    return hook("on_after_batch_transfer")(batch, 0)

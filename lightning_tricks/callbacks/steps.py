@@ -1,5 +1,6 @@
 """Counting steps: training batches on which at least one optimizer stepped."""
 
+from contextlib import suppress
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -7,21 +8,49 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from lightning_tricks.callbacks.base import Callback, Stateful
+from lightning_tricks.core.namespaces import has_class
+
+
+def all_optimizers(trainer: Trainer) -> list[Optimizer]:
+    """Return the Trainer's optimizers, the module's own, and those that they wrap, as SAM does."""
+    found = list(trainer.optimizers)
+    owners: list[object] = [trainer.lightning_module, *found]
+    while owners:
+        for value in vars(owners.pop()).values():
+            if isinstance(value, Optimizer) and value not in found:
+                found.append(value)
+                owners.append(value)
+    return [optimizer for optimizer in found if not has_class(optimizer, "LightningOptimizer")]
 
 
 class StepWatcher(Callback):
-    """Knows in `stepped` whether the current batch has changed any weights."""
+    """Knows whether weights were changed by the current batch, and by any of this fit."""
 
     stepped = False
+    has_stepped = False
     _step_hooks: tuple[RemovableHandle, ...] = ()
+
+    def before_step(self) -> None:
+        """Act before an optimizer changes the weights. One step may call this several times."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         self._remove_step_hooks()
+        self.has_stepped = False
         # Lightning's hook also fires for steps that a scaler skips, and never for a bare optimizer.
-        self._step_hooks = tuple(
-            o.register_step_post_hook(self._note_step) for o in trainer.optimizers
-        )
+        for optimizer in all_optimizers(trainer):
+            # A wrapper that skips `Optimizer.__init__` takes no hooks, but what it wraps does.
+            with suppress(AttributeError):
+                self._step_hooks += (
+                    optimizer.register_step_pre_hook(self._note_pending_step),
+                    optimizer.register_step_post_hook(self._note_step),
+                )
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    ) -> None:
+        # In automatic optimization, the optimizer's own hook came before `training_step`.
+        self.before_step()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().teardown(trainer, pl_module, stage)
@@ -32,11 +61,15 @@ class StepWatcher(Callback):
             hook.remove()
         self._step_hooks = ()
 
+    def _note_pending_step(self, *_: Any) -> None:
+        self.before_step()
+
     def _note_step(self, optimizer: Optimizer, *_: Any) -> None:
         # A fused optimizer is called even after an overflow, and told about it in `found_inf`.
         if not self.stepped and not getattr(optimizer, "found_inf", False):
             parameters = (p for group in optimizer.param_groups for p in group["params"])
             self.stepped = any(parameter.grad is not None for parameter in parameters)
+            self.has_stepped |= self.stepped
 
     def on_train_batch_start(self, *_: Any) -> None:
         self.stepped = False
@@ -48,7 +81,8 @@ class Periodic(StepWatcher, Stateful):
     def __init__(self, every_n_steps: int) -> None:
         if every_n_steps < 1:
             raise ValueError(f"every_n_steps must be positive, not {every_n_steps}")
-        self.every_n_steps, self.steps = every_n_steps, 0
+        self.every_n_steps = every_n_steps
+        self.steps = 0
 
     def act(self, trainer: Trainer, pl_module: LightningModule) -> None:
         raise NotImplementedError

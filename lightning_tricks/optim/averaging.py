@@ -1,5 +1,6 @@
 """The maths of weight averaging: SWA (arXiv 1803.05407), EMA and SWAG (arXiv 1902.02476)."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -32,6 +33,15 @@ def warmed_up_decay(decay: float, count: int) -> float:
     0.25
     """
     return min(decay, (1 + count) / (10 + count))
+
+
+def warm_up_length(decay: float) -> float:
+    """Return the count from which `warmed_up_decay` is `decay`.
+
+    >>> warm_up_length(0.99)
+    890
+    """
+    return round((10 * decay - 1) / (1 - decay)) if decay < 1 else math.inf
 
 
 def add_to_variance_(variance: Tensor, deviation: Tensor, count: int) -> None:

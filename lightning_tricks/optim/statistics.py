@@ -54,8 +54,14 @@ def recomputed_statistics(layers: Iterable[Any], across_ranks: bool = False) -> 
     counts = dict.fromkeys(layers, 0)
     reached: set[Any] = set()
 
+    def forget_earlier_batches(layer: Any, args: Any) -> None:
+        # At a momentum of 1 the running statistics are those of the last batch. A step may set
+        # it to 0 for a pass that is not to count, as sharpness-aware minimisation does.
+        if layer.momentum != 0:
+            layer.momentum = 1.0
+
     def accumulate(layer: Any, args: Any, output: Tensor) -> None:
-        if layer.training:
+        if layer.training and layer.momentum != 0:
             reached.add(layer)
             counts[layer] += len(output)
             sums[layer].add_(
@@ -66,7 +72,7 @@ def recomputed_statistics(layers: Iterable[Any], across_ranks: bool = False) -> 
         for layer in layers:
             undo.callback(setattr, layer, "momentum", layer.momentum)
             undo.enter_context(layer.register_forward_hook(accumulate))
-            # At a momentum of 1 the running statistics are those of the last batch.
+            undo.enter_context(layer.register_forward_pre_hook(forget_earlier_batches))
             layer.momentum = 1.0
         yield reached
 

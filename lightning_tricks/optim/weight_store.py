@@ -11,6 +11,9 @@ from lightning_tricks.core.names import plain_name
 from lightning_tricks.optim.averaging import Weights, move_towards_
 from lightning_tricks.optim.statistics import derived_buffers
 
+#: What `torch.nn.utils.prune` appends to the name of a parameter.
+PRUNED = "_orig"
+
 
 class WeightStore:
     """Holds an average of the parameters of some modules, with the buffers that go with them.
@@ -23,6 +26,11 @@ class WeightStore:
         network: The module relative to which tensors are named.
         parts: Its submodules to cover; by default all of it.
         device: Where to keep the copy; by default beside each tensor.
+
+    Attributes:
+        parameters: Names of the parameters that it follows. Pruning does not change a name.
+        left_out: Names of the others, of which it holds no copy.
+        buffers: Names of the buffers.
     """
 
     def __init__(
@@ -31,12 +39,14 @@ class WeightStore:
         parts: Iterable[nn.Module] | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        self.network, self.device = network, device
+        self.network = network
+        self.device = device
         covered = dict.fromkeys(chain.from_iterable(part.modules() for part in parts or [network]))
         self.modules = list(covered)
-        # Buffers are looked up each time, because moving a module replaces them.
+        # Tensors are looked up each time, because moving a module replaces its buffers.
         self._slots: dict[str, tuple[nn.Module, str]] = {}
         self.parameters: list[str] = []
+        self.left_out: list[str] = []
         self.buffers: list[str] = []
         seen: set[Tensor] = set()
         for prefix, module in network.named_modules():
@@ -46,6 +56,8 @@ class WeightStore:
             for attribute, tensor in tensors.items():
                 if tensor not in seen and (tensor.is_floating_point() or tensor.is_complex()):
                     seen.add(tensor)
+                    if _is_pruned(module, attribute.removesuffix(PRUNED)):
+                        attribute = attribute.removesuffix(PRUNED)
                     name = plain_name(f"{prefix}.{attribute}".lstrip("."))
                     self._slots[name] = module, attribute
                     is_parameter = isinstance(tensor, nn.Parameter)
@@ -53,14 +65,42 @@ class WeightStore:
         self.applied = False
         self._held: dict[str, Tensor] = {}
         self._set_aside: dict[str, Tensor] = {}
+        self._pruned = self._pruned_now()
 
     @property
     def names(self) -> list[str]:
-        return list(self._slots)
+        """The names of all that it follows."""
+        return self.parameters + self.buffers
+
+    @property
+    def covered(self) -> set[str]:
+        """The names of all that it follows or has left out."""
+        return set(self._slots)
+
+    def leave_out_parameters(self) -> None:
+        """Follow no parameter until `follow` names it."""
+        self.left_out += self.parameters
+        self.parameters = []
+
+    def follow(self, names: Iterable[str]) -> None:
+        """Follow parameters that were left out. An average that has begun needs their values."""
+        followed = {*self.parameters, *names}.difference(self.buffers)
+        self.parameters = [name for name in self._slots if name in followed]
+        self.left_out = [name for name in self.left_out if name not in followed]
+
+    def own_name(self, name: str) -> str:
+        """Return the store's name for one of the module's."""
+        return name if name in self._slots else name.removesuffix(PRUNED)
+
+    def module_name(self, name: str) -> str:
+        """Return the name that a tensor has in the module now."""
+        name = self.own_name(name)
+        return name + PRUNED if _is_pruned(*self._slots[name]) else name
 
     def tensor(self, name: str) -> Tensor:
         """Return the module's own parameter or buffer."""
-        return getattr(*self._slots[name])
+        module, attribute = self._slots[self.own_name(name)]
+        return getattr(module, attribute + PRUNED if _is_pruned(module, attribute) else attribute)
 
     def live(self, name: str) -> Tensor:
         """Return this rank's part of what the module holds now."""
@@ -83,10 +123,34 @@ class WeightStore:
     def start(self, names: Iterable[str]) -> None:
         """Make the average of these tensors equal to the live ones."""
         for name in names:
-            self._held[name] = self.hold(name, self.live(name))
+            self.set_average(name, self.live(name))
 
+    def set_average(self, name: str, values: Tensor) -> None:
+        self._held[name] = self.hold(name, values)
+
+    @torch.no_grad()
     def move_towards_live(self, names: list[str], share: float) -> None:
-        move_towards_([self._held[n] for n in names], [self.live(n) for n in names], share)
+        # Without `live`, whose `detach` costs more than the update of a small tensor.
+        tensors = map(self.tensor, names)
+        live = [shards.local(t) if shards.is_sharded(t) else t for t in tensors]
+        move_towards_([self._held[name] for name in names], live, share)
+
+    def _pruned_now(self) -> set[str]:
+        return {name for name, slot in self._slots.items() if _is_pruned(*slot)}
+
+    def newly_permanent_masks(self) -> dict[str, Tensor]:
+        """Return the masks that `prune.remove` has merged into the weights since the last call."""
+        before = self._pruned
+        self._pruned = self._pruned_now()
+        merged = before - self._pruned
+        return {name: self.live(name) != 0 for name in self.parameters if name in merged}
+
+    def mask(self, masks: Weights) -> None:
+        """Multiply the weights that are not in the module by masks."""
+        for name, mask in masks.items():
+            for copies in self._held, self._set_aside:
+                if name in copies:
+                    copies[name].mul_(mask.to(copies[name].device))
 
     def keep_live_buffers(self) -> None:
         """Take the live buffers as the average's, while it is applied."""
@@ -121,11 +185,17 @@ class WeightStore:
     def gathered(self, parts: Weights) -> dict[str, Tensor]:
         """Join the ranks' parts of named tensors. Every rank must call this."""
         shards.reshard(self.network)
-        return {n: shards.whole(shards.from_local(t, self.tensor(n))) for n, t in parts.items()}
+        return {
+            self.module_name(name): shards.whole(shards.from_local(part, self.tensor(name)))
+            for name, part in parts.items()
+        }
 
     def scattered(self, weights: Weights) -> dict[str, Tensor]:
         """Return this rank's parts of whole tensors, held like the average."""
-        return {n: self.hold(n, shards.to_local(t, self.tensor(n))) for n, t in weights.items()}
+        return {
+            self.own_name(name): self.hold(name, shards.to_local(values, self.tensor(name)))
+            for name, values in weights.items()
+        }
 
     def write(self, weights: Weights) -> None:
         """Copy whole tensors into the module."""
@@ -135,17 +205,22 @@ class WeightStore:
 
     def load(self, average: Weights, raw: Weights) -> None:
         """Take a saved average, and put saved raw weights into the module."""
-        if average.keys() != self._slots.keys():
-            odd = sorted(average.keys() ^ self._slots.keys())[0]
-            raise ValueError(f"The saved average and the module differ, for example in {odd!r}.")
-        self.applied, self._set_aside = False, {}
+        saved = {self.own_name(name) for name in average}
+        if odd := (saved - self.covered) | (set(self.buffers) - saved):
+            raise ValueError(
+                f"The saved average and the module differ, for example in {min(odd)!r}."
+            )
+        self.applied = False
+        self._set_aside = {}
+        self.leave_out_parameters()
+        self.follow(saved)
         self.write(raw)
         self._held = self.scattered(average)
 
     def substitute(self, state_dict: dict[str, Tensor]) -> None:
         """Replace the raw tensors in the network's state dict by the average."""
         shards.reshard(self.network)
-        names = {id(self.tensor(name)): name for name in self._slots}
+        names = {id(self.tensor(name)): name for name in self.names}
         keys = {plain_name(key): key for key in state_dict}
         # Tied weights appear under several keys.
         for path, tensor in chain(
@@ -160,6 +235,11 @@ class WeightStore:
                     saved = state_dict[key]
                     fitting = average if shards.is_sharded(saved) else gathered
                     state_dict[key] = fitting.to(saved.dtype)
+
+
+def _is_pruned(module: nn.Module, attribute: str) -> bool:
+    # Pruning leaves a plain attribute in the parameter's place, which is quick to rule out.
+    return attribute in vars(module) and hasattr(module, f"{attribute}_mask")
 
 
 def checksum(network: nn.Module) -> int:

@@ -70,7 +70,8 @@ def test_the_model_average_is_the_mean_of_sampled_networks_with_their_own_statis
             assert_statistics_fit(module.state_dict())
             probabilities.append(module.eval()(X).softmax(1))
     assert not torch.allclose(*probabilities[:2])
-    torch.testing.assert_close(swag.predict(toys.loader(), samples=3), sum(probabilities) / 3)
+    predicted = swag.predict(toys.loader(), samples=3, kind="logits")
+    torch.testing.assert_close(predicted, sum(probabilities) / 3)
     assert torch.equal(flat(module.state_dict()), before)
 
 

@@ -1,4 +1,4 @@
-"""The life of an average within a Trainer, shared by SWA, EMA and SWAG."""
+"""Serving an average to validation, to checkpoints and after the fit."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,80 +7,89 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_tricks.callbacks.averaging.refitting import Refitter
-from lightning_tricks.callbacks.averaging.serving import averagers, choose_servers
-from lightning_tricks.callbacks.base import Stateful, refuse_flat_weights
+from lightning_tricks.callbacks.averaging.serving import averagers, choose_servers, raw_weights
+from lightning_tricks.callbacks.averaging.starting import AverageStart, StartWatch
+from lightning_tricks.callbacks.averaging.tracking import Stage, WeightTracker
 from lightning_tricks.callbacks.checkpoint_editing import CheckpointEditor
-from lightning_tricks.callbacks.progress import Start, check_start, require_length
-from lightning_tricks.core.names import Patterns, select_modules
-from lightning_tricks.optim.weight_store import WeightStore, checksum
+from lightning_tricks.callbacks.progress import epochs_done, is_ending
+from lightning_tricks.core.names import Patterns
 
 
-class WeightAverage(CheckpointEditor, Stateful):
+class WeightAverage(CheckpointEditor, WeightTracker):
     """Keeps an average and serves it to validation, to checkpoints and after `fit`.
 
-    Training and resuming use the raw weights. A subclass decides when to call `add`.
+    To write an averager, override `on_step` and call `add` from it::
+
+        class PolynomialAverage(WeightAverage):
+            def on_step(self, trainer, batch_idx):
+                self.add(4 / (self.count + 4))
+
+    Beside its `stage`, an average is in one of three states:
+
+    ======  =====================================  ===========================================
+    empty   `count` is 0                           everything uses the raw weights
+    stale   from each `add` on                     BatchNorm and spectral norm do not fit it yet
+    ready   once it was put into the module        its buffers fit, and it can be saved as it is
+    ======  =====================================  ===========================================
+
+    The module holds it (`store.applied`) within `applied()` and, if it `serves`, during
+    validation and from `on_train_end` on. At all other times, and after an exception, the module
+    holds the raw weights.
+
+    Args:
+        start: An epoch index (int), a fraction of the run (float), `"plateau"` or a `Plateau`.
+        part: Patterns for the submodules to average; by default all.
+        device: Where to keep the average, such as `cpu`; by default beside the weights.
+        serve: Whether this is the average in use. Among several that do not say, the last is.
+        recompute: Recompute BatchNorm's statistics from the training data, or else average them.
+        bn_batches: Most batches to use for recomputing; by default an epoch.
 
     Attributes:
         count: How many sets of weights the average holds.
+        steps: How many steps came between `start` and the current one.
         serves: Whether this is the average in use, as opposed to one that is only recorded.
     """
 
-    store: WeightStore
-    refitter: Refitter
-
     def __init__(
         self,
-        start: Start,
-        part: Patterns | None,
-        device: str | None,
-        serve: bool | None,
-        recompute: bool,
-        bn_batches: int | None,
+        start: AverageStart = 0,
+        part: Patterns | None = None,
+        device: str | None = None,
+        serve: bool | None = None,
+        recompute: bool = True,
+        bn_batches: int | None = None,
     ) -> None:
-        if bn_batches is not None and bn_batches < 1:
-            raise ValueError(f"bn_batches must be positive, not {bn_batches}")
-        self.start, self.part, self.device, self.serve = check_start(start), part, device, serve
-        self.recompute, self.bn_batches = recompute, bn_batches
+        self.start = start
+        self.serve = serve
         self.serves = False
-        self._fitting = False
-        self._module: LightningModule | None = None
-        self.reset()
+        super().__init__(part, device, recompute, bn_batches)
 
-    def settings(self) -> dict[str, Any]:
-        """Return the arguments that tell this average from others of its class."""
-        return {"start": self.start} | ({"part": self.part} if self.part else {})
-
-    @property
-    def label(self) -> str:
-        settings = ", ".join(f"{name}={value}" for name, value in self.settings().items())
-        return f"{type(self).__name__}({settings})"
-
-    @property
-    def state_key(self) -> str:
-        return self.label
-
-    def reset(self) -> None:
-        """Forget the average."""
-        self.count = 0
-        self._stale = False
-        self._bound = False
-        self._pending: dict[str, Any] | None = None
-        self._checksum: int | None = None
+    def on_step(self, trainer: Trainer, batch_idx: int) -> None:
+        """Decide whether to `add` the weights. This follows every step from `start` on."""
 
     def add(self, share: float) -> None:
-        """Move the average towards the live weights. The first call copies them."""
+        """Set average += share · (weights − average). The first call copies the weights."""
+        self.find_moving_weights()
         if self.count == 0:
             self.store.start(self.store.names)
         else:
             averaged = self.store.parameters if self.recompute else self.store.names
             self.store.move_towards_live(averaged, share)
         self.count += 1
-        self._stale = True
+        self.stale = True
+
+    def settings(self) -> dict[str, Any]:
+        return {"start": self.start} | super().settings()
+
+    def reset(self) -> None:
+        super().reset()
+        self.steps = 0
+        self.stale = False
+        self._start_watch = StartWatch(self.start)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Put the average into the module for the length of a `with` block, after `fit`."""
+        """Put the average into the module for the length of a `with` block."""
         self._require_average()
         was_applied = self.store.applied
         try:
@@ -93,79 +102,87 @@ class WeightAverage(CheckpointEditor, Stateful):
     def _require_average(self) -> None:
         if self._module is None or self.count == 0:
             raise RuntimeError(f"{self.label} has averaged nothing yet.")
-        if self.serves and not self._fitting and not self._is_untouched(self._module):
+        if self.serves and not self.is_fitting and not self._is_untouched(self._module):
             raise RuntimeError(f"The module's weights were replaced, and with them {self.label}.")
-        if self._pending:
-            self.serves = "raw" in self._pending
-            self._bind(self._module)
+        if self._waiting_state:
+            self.serves = "raw" in self._waiting_state
+            self._make_store(self._module)
             if self.serves:
                 self.store.apply()
 
     def _apply(self) -> None:
-        if self._stale and self.recompute:
+        self.catch_up()
+        if self.stale and self.recompute:
             self.store.start(self.store.buffers)
         self.store.apply()
-        if self._stale:
+        if self.stale:
             self.refitter.refit()
             self.store.keep_live_buffers()
-            self._stale = False
+            self.stale = False
 
-    def _bind(self, pl_module: LightningModule) -> None:
-        parts = None if self.part is None else select_modules(pl_module, self.part)
-        self.store, self._bound = WeightStore(pl_module, parts, self.device), True
-        if not self.store.parameters:
-            raise ValueError(f"{self.label} has no parameters to average.")
-        self.refitter = Refitter(pl_module, self.store.modules, self.recompute, self.bn_batches)
-        if state := self._pending:
-            self._pending = None
-            self.restore_average(state)
-
-    def _is_untouched(self, pl_module: LightningModule) -> bool:
-        return checksum(pl_module) == self._checksum
+    def _make_ready(self, trainer: Trainer) -> None:
+        """Fit the buffers to the average, and leave the module as it is."""
+        if self.serves:
+            self._apply()
+            self.store.restore()
+        else:
+            with raw_weights(trainer), self.applied():
+                pass
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._fitting = stage == "fit"
-        if not self._fitting:
-            self._module = self._module or pl_module
-            return
-        refuse_flat_weights(trainer, self.label)
-        if isinstance(self.start, float) and self.start > 0:
-            require_length(trainer, self.label)
-        # A second `fit` of a Trainer goes on from the raw weights, unless the user loaded others.
-        if not (
-            trainer.global_step and pl_module is self._module and self._is_untouched(pl_module)
-        ):
-            self.reset()
-        elif self._bound:
-            self.store.restore()
-        self._module = pl_module
+        super().setup(trainer, pl_module, stage)
+        if stage == "fit":
+            self._start_watch.require_possible(trainer, self.label)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
-        if not self._bound:
-            self._bind(pl_module)
         if self is averagers(trainer)[-1]:
-            covered = {other: set(other.store.names) for other in averagers(trainer)}
+            covered = {other: other.store.covered for other in averagers(trainer)}
             servers = choose_servers(trainer, covered)
             for other in covered:
                 other.serves = other in servers
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
         self.refitter.check(self.label)
-        self.refitter.note_training_modes()
+        if self.count == 0 and (doubt := self._start_watch.doubt(trainer)):
+            self._warn(trainer, doubt)
+
+    def _warn(self, trainer: Trainer, problem: str) -> None:
+        if not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            rank_zero_warn(f"{self.label} {problem}")
+
+    def _has_started(self, trainer: Trainer, epochs: float) -> bool:
+        return bool(self.count or self.steps) or self._start_watch.is_past(trainer, epochs)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self.refitter.note_training_modes()
+        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+        if self.stepped and self._has_started(trainer, epochs_done(trainer, batch_idx + 1)):
+            self.on_step(trainer, batch_idx)
+            self.steps += 1
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._fitting and self.serves and self.count:
+        if self.stage is Stage.TRAINING and self.serves and self.count:
             self._apply()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._fitting:
+        if self.stage is Stage.TRAINING:
             self.store.restore()
+            if not trainer.sanity_checking:
+                self._start_watch.observe(trainer, self.label)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_epoch_end(trainer, pl_module)
+        if not trainer.enable_validation:
+            self._start_watch.observe(trainer, self.label)
+        if not self.has_stepped and self.count == 0:
+            self._warn(
+                trainer,
+                "has seen no optimizer step in a whole epoch. Return the optimizer from "
+                "configure_optimizers, or keep it as an attribute of the module.",
+            )
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.count == 0 and not trainer.fast_dev_run:  # type: ignore[attr-defined]
@@ -174,6 +191,8 @@ class WeightAverage(CheckpointEditor, Stateful):
             )
         if self.serves and self.count:
             self._apply()
+        elif self.count and self.stale:
+            self._make_ready(trainer)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A resumed run with nothing left to do never reaches on_train_end.
@@ -181,78 +200,38 @@ class WeightAverage(CheckpointEditor, Stateful):
             self._apply()
         super().on_fit_end(trainer, pl_module)
 
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self._fitting or (self._pending and self._checksum is None):
-            self._checksum = checksum(pl_module)
-        self._fitting = False
-
-    def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
-    ) -> None:
-        # Refitting waits for all ranks, and some may be dead. The module keeps its raw weights.
-        if self._fitting and self._bound:
-            self.store.restore()
-        self.teardown(trainer, pl_module, "fit")
-
     @property
     def served_label(self) -> str | None:
         """The label, while checkpoints hold this average in place of the raw weights."""
-        return self.label if self._bound and self.serves and self.count else None
+        return self.label if self.has_store and self.serves and self.count else None
 
     def edit_checkpoint(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
-        """Make a checkpoint's `state_dict` hold the average, if this one serves."""
-        if not self.served_label:
+        """Put a served average into `state_dict`. In a run's last one, refit any average."""
+        if not (self.has_store and self.count):
             return
-        if self._stale:
-            self._apply()
-            self.store.restore()
-            if "callbacks" in checkpoint:
+        self.catch_up()
+        has_states = "callbacks" in checkpoint
+        is_last = self.stage is Stage.TRAINING and is_ending(trainer)
+        if self.stale and (self.serves or (has_states and is_last)):
+            self._make_ready(trainer)
+            if has_states:
                 checkpoint["callbacks"][self.state_key] = self.state_dict()
-        self.store.substitute(checkpoint["state_dict"])
+        if self.serves:
+            self.store.substitute(checkpoint["state_dict"])
 
-    def saved_state(self) -> dict[str, Any]:
-        if self._pending:
-            return self._pending
-        state: dict[str, Any] = {
-            "kind": type(self).__name__,
-            "part": self.part if isinstance(self.part, str | None) else list(self.part),
-            "count": self.count,
-            "stale": self._stale,
-            "recompute": self.recompute,
-            "bn_batches": self.bn_batches,
-        }
+    def current_state(self) -> dict[str, Any]:
+        state = super().current_state() | self._start_watch.state()
+        state |= {"steps": self.steps, "stale": self.stale}
         if self.count:
             store = self.store
-            state["frozen"] = self.refitter.frozen_layers()
             state["average"] = store.gathered({name: store.average(name) for name in store.names})
             if self.serves:
                 state["raw"] = store.gathered({name: store.raw(name) for name in store.names})
         return state
 
-    def on_load_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        super().on_load_checkpoint(trainer, pl_module, checkpoint)
-        started = self._fitting and trainer.strategy.restore_checkpoint_after_setup
-        self.reset()
-        self._module, self._bound = pl_module, started
-        # With a changed decay or start, the state is filed under another key. It is still needed:
-        # it has the raw weights.
-        if self.state_key not in checkpoint["callbacks"]:
-            own, claimed = self.state_dict(), {other.state_key for other in averagers(trainer)}
-            for key, state in checkpoint["callbacks"].items():
-                if key not in claimed and all(state.get(k) == own[k] for k in ("kind", "part")):
-                    self.load_state_dict(state)
-
-    def restore_state(self, state: dict[str, Any]) -> None:
-        if self._bound:
-            self.restore_average(state)
-        else:
-            self._pending = state
-            self.count = state["count"]
-
-    def restore_average(self, state: dict[str, Any]) -> None:
-        """Take over a saved state, once the module is on its device."""
-        self.count, self._stale = state["count"], state["stale"]
+    def take_over(self, state: dict[str, Any]) -> None:
+        self.steps = state.get("steps", 0)
+        self.stale = state["stale"]
+        self._start_watch.restore(state)
         if self.count:
             self.store.load(state["average"], state.get("raw", {}))

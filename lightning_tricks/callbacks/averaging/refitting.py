@@ -1,6 +1,7 @@
 """Fitting BatchNorm statistics and spectral-norm vectors to weights that were swapped in."""
 
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 
 import torch.distributed as dist
 from lightning.pytorch import LightningModule
@@ -35,8 +36,10 @@ class Refitter:
         recompute: bool,
         max_batches: int | None,
     ) -> None:
-        self.pl_module, self.modules = pl_module, modules
-        self.recompute, self.max_batches = recompute, max_batches
+        self.pl_module = pl_module
+        self.modules = modules
+        self.recompute = recompute
+        self.max_batches = max_batches
         self.trainer = pl_module.trainer
         self.layers = list(filter(tracks_statistics, modules))
         self._everything = list(pl_module.modules()) if recompute and self.layers else []
@@ -58,15 +61,26 @@ class Refitter:
         named = self.pl_module.named_modules() if frozen else ()
         return [plain_name(name) for name, m in named if m in frozen and tracks_statistics(m)]
 
+    @contextmanager
+    def on_training_device(self) -> Iterator[None]:
+        """Move the module back to where it trained. After `fit`, Lightning leaves it on the CPU."""
+        with ExitStack() as undo:
+            device = self.trainer.strategy.root_device
+            if self.pl_module.device != device:
+                undo.callback(self.pl_module.to, self.pl_module.device)
+                self.pl_module.to(device)
+            yield
+
     def refit(self) -> None:
         """Fit the buffers to the weights that the module holds now. Every rank must call this."""
-        refit_spectral_norms(self.modules)
-        if self.layers and self.recompute:
-            self._recompute()
-        elif self.trainer.world_size > 1:
-            for statistic in _statistics(self.layers):
-                dist.all_reduce(statistic)
-                statistic /= self.trainer.world_size
+        with self.on_training_device():
+            refit_spectral_norms(self.modules)
+            if self.layers and self.recompute:
+                self._recompute()
+            elif self.trainer.world_size > 1:
+                for statistic in _statistics(self.layers):
+                    dist.all_reduce(statistic)
+                    statistic /= self.trainer.world_size
 
     def _recompute(self) -> None:
         with preserved_buffers_and_modes(self.pl_module):

@@ -1,5 +1,7 @@
 """Which average serves."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -11,6 +13,17 @@ from lightning_tricks.core.namespaces import has_class
 def averagers(trainer: Trainer) -> list[Any]:
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
     return [callback for callback in callbacks if has_class(callback, "WeightAverage")]
+
+
+@contextmanager
+def raw_weights(trainer: Trainer) -> Iterator[None]:
+    """Take every average out of the module for the length of a `with` block."""
+    with ExitStack() as undo:
+        for averager in averagers(trainer):
+            if averager.has_store and averager.store.applied:
+                averager.store.restore()
+                undo.callback(averager.store.apply)
+        yield
 
 
 def choose_servers(trainer: Trainer, covered: dict[Any, set[str]]) -> list[Any]:

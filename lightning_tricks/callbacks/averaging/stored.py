@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from lightning_tricks.callbacks.averaging.refitting import Refitter
-from lightning_tricks.core.names import plain_name
+from lightning_tricks.core.names import plain_name, select_modules
 from lightning_tricks.optim.averaging import Weights, sample_swag
 from lightning_tricks.optim.statistics import refit_spectral_norms, tracks_statistics
 from lightning_tricks.optim.weight_store import WeightStore
@@ -56,10 +56,13 @@ class StoredAverage:
             refit_spectral_norms(modules)
 
     def _refitted(self, pl_module: LightningModule) -> list[nn.Module]:
-        """Return the modules that own an averaged tensor or lie above one, unless frozen."""
-        covered = set()
-        for name in self.state["average"]:
-            steps = name.split(".")
-            covered |= {".".join(steps[:depth]) for depth in range(len(steps))}
-        covered -= set(self.state.get("frozen", ()))
-        return [module for name, module in pl_module.named_modules() if plain_name(name) in covered]
+        """Return the modules of the averaged part, unless they were frozen."""
+        part = self.state.get("part")
+        parts = [pl_module] if part is None else select_modules(pl_module, part)
+        covered = set(nn.ModuleList(parts).modules())
+        frozen = set(self.state.get("frozen", ()))
+        return [
+            module
+            for name, module in pl_module.named_modules()
+            if module in covered and plain_name(name) not in frozen
+        ]
