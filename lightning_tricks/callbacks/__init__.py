@@ -1,7 +1,10 @@
 """Tricks for any LightningModule, from `lightning.pytorch` or `pytorch_lightning`."""
 
 from lightning_tricks.callbacks.averaging.ema import EMA
+from lightning_tricks.callbacks.averaging.history import AverageHistory
+from lightning_tricks.callbacks.averaging.side_by_side import SideBySide
 from lightning_tricks.callbacks.averaging.snapshots import FastGeometricEnsemble, SnapshotEnsemble
+from lightning_tricks.callbacks.averaging.starting import Plateau as Plateau
 from lightning_tricks.callbacks.averaging.swa import SWA
 from lightning_tricks.callbacks.averaging.swag import SWAG
 from lightning_tricks.callbacks.clipping import GradientClipping
@@ -22,6 +25,7 @@ __all__ = [
     "EMA",
     "SWA",
     "SWAG",
+    "AverageHistory",
     "ElasticAveraging",
     "ExactResume",
     "ExecutionRates",
@@ -34,6 +38,7 @@ __all__ = [
     "NaturalGradient",
     "OrthogonalRegularization",
     "SampleGrid",
+    "SideBySide",
     "SignalPropagationPlot",
     "SnapshotEnsemble",
     "SpectralMonitor",

@@ -105,6 +105,23 @@ def most_steps(trainer: Trainer) -> float:
     return min(steps, trainer.max_steps) if trainer.max_steps > 0 else steps
 
 
+def steps_until_stop(trainer: Trainer, batch_idx: int, steps_done: int) -> float:
+    """Estimate the steps until the run may end. Every rank must call this.
+
+    Beside the run's limits, that is each epoch's end and validation if it can stop early.
+    """
+    sized = math.isfinite(trainer.num_training_batches)
+    epochs = epochs_done(trainer, batch_idx + 1) if sized else trainer.current_epoch
+    share = share_of_run(trainer, epochs)
+    steps = steps_done * max(0, 1 - share) / share if share else math.inf
+    if sized and any(has_class(c, "EarlyStopping") for c in trainer.callbacks):  # type: ignore[attr-defined]
+        batches = trainer.num_training_batches - batch_idx - 1
+        if (interval := trainer.val_check_batch) and math.isfinite(interval):
+            batches = min(batches, -(batch_idx + 1) % interval)
+        steps = min(steps, batches / trainer.accumulate_grad_batches)
+    return steps
+
+
 def is_last_batch(trainer: Trainer, batch_idx: int) -> bool:
     return trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
 

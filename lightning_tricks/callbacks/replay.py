@@ -31,11 +31,15 @@ class _StepDoneError(BaseException):
     """Leaves `training_step` early. It is no `Exception`, which the step might catch."""
 
 
+def needs_one_iterator(step: Callable[..., Any], loaders: Any) -> bool:
+    """Tell whether a step or its data rule out a second pass."""
+    takes_iterator = "dataloader_iter" in inspect.signature(step).parameters
+    return takes_iterator or any(map(inspect.isgenerator, CombinedLoader(loaders).flattened))
+
+
 def check_replayable(trainer: Trainer, pl_module: LightningModule, who: str) -> None:
     """Raise now if a replay would fail after hours of training."""
-    takes_iterator = "dataloader_iter" in inspect.signature(pl_module.training_step).parameters
-    loaders = CombinedLoader(trainer.train_dataloader).flattened
-    if takes_iterator or any(inspect.isgenerator(loader) for loader in loaders):
+    if needs_one_iterator(pl_module.training_step, trainer.train_dataloader):
         raise ValueError(
             f"{who} recomputes BatchNorm statistics in a second pass over the training data, "
             "which a generator or a step that takes dataloader_iter does not allow. Use a "

@@ -7,7 +7,7 @@ from lightning_tricks.optim.averaging import add_to_variance_, sample_swag
 from tests.callbacks import toys
 from tests.callbacks.scenarios import assert_statistics_fit
 from tests.callbacks.subjects import epoch_ends
-from tests.callbacks.toys import Toy, X, fit
+from tests.callbacks.toys import Toy, X, Y, fit
 from tests.helpers import make_trainer
 
 
@@ -93,3 +93,59 @@ def test_a_cut_epoch_leaves_no_trace_in_the_moments():
 def test_sampling_too_early_is_an_error():
     with pytest.raises(RuntimeError, match="averaged nothing"):
         SWAG().sample()
+
+
+class Headed(WithForward):
+    """Takes dict batches, returns a dict, and is trained with any loss."""
+
+    def __init__(self, criterion, outputs, norm=nn.Identity):
+        super().__init__(norm)
+        self.net[3], self.criterion = nn.Linear(6, outputs), criterion
+
+    def forward(self, x):
+        return {"scores": self.net(x)}
+
+    def loss(self, batch):
+        return self.criterion(self.net(batch["x"]), batch["y"])
+
+
+def rows(targets):
+    return toys.loader([{"x": x, "y": y} for x, y in zip(X, targets, strict=True)])
+
+
+@pytest.mark.filterwarnings("error:Assuming that the outputs are logits of")
+@pytest.mark.parametrize(
+    ("criterion", "targets", "width", "link"),
+    [
+        (nn.CrossEntropyLoss(label_smoothing=0.1), Y.argmax(1), 2, lambda x: x.softmax(-1)),
+        (nn.BCEWithLogitsLoss(), (Y[:, :1] > 0).float(), 1, torch.sigmoid),
+        (nn.BCEWithLogitsLoss(), (Y > 0).float(), 2, torch.sigmoid),
+        (nn.MSELoss(), Y, 2, None),
+        (lambda x, y: (x - y).abs().mean(), Y[:, :1], 1, None),
+    ],
+)
+def test_the_training_loss_tells_what_the_outputs_are(criterion, targets, width, link):
+    fit([swag := SWAG(0)], Headed(criterion, width), rows(targets))
+    members = swag.outputs(rows(targets), 5)["scores"]
+    assert members.shape == (5, 32, width)
+    mean, spread = swag.mean_and_spread({"x": X}, 5)
+    torch.testing.assert_close(spread["scores"], members.std(0, correction=0))
+    torch.testing.assert_close(mean["scores"], members.mean(0))
+    expected = link(members).mean(0) if link else mean
+    torch.testing.assert_close(swag.predict(rows(targets), 5), expected)
+
+
+@pytest.mark.parametrize("norm", [nn.Identity, nn.BatchNorm1d])
+@pytest.mark.parametrize("serve", [True, False])
+def test_samples_come_straight_from_a_checkpoint(norm, serve):
+    fit([swag := SWAG(0, serve=serve), toys.every_epoch()], WithForward(norm))
+    module, path = WithForward(norm), "epochs/epoch=3.ckpt"
+    posterior = SWAG.from_checkpoint(path, module, toys.loader())
+    before = flat(module.state_dict())
+    torch.testing.assert_close(posterior.outputs(X, 3), swag.outputs(X, 3))
+    with posterior.sampled(torch.Generator().manual_seed(0)):
+        torch.testing.assert_close(module.eval()(X), swag.outputs(X, 1)[0])
+    assert torch.equal(flat(module.state_dict()), before)
+    if norm is nn.BatchNorm1d:
+        with pytest.raises(ValueError, match="training data"):
+            SWAG.from_checkpoint(path, module).outputs(X)

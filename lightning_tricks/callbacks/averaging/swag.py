@@ -113,7 +113,10 @@ class SWAG(SWA):
     def posterior(self) -> Posterior:
         """Return the Gaussian as it is now. Every rank must call this, and its methods."""
         self._require_average()
-        stored = StoredAverage(self.state_dict() | {"scale": self.scale})
+        state = self.state_dict()
+        # A mean that serves lies in the module, where samples will overwrite it.
+        mean = {name: values.clone() for name, values in state["average"].items()}
+        stored = StoredAverage(state | {"average": mean, "scale": self.scale})
         trainer = self.refitter.trainer
         # A Trainer that only validated a checkpoint has not loaded the training data.
         refitter = None if trainer.train_dataloader is None else self.refitter

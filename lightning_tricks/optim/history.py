@@ -1,0 +1,71 @@
+"""Rebuilding any average of a run's weights from their running sums at a few steps.
+
+Two neighbouring sums give the mean of the steps between them. An average is described by its
+cumulative weights: entry t is the share that it gives to the first t steps. The goal is that of
+post-hoc EMA (Karras et al., arXiv 2312.02696), which combines power-function averages instead.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+
+def ema_shares(decay: float, steps: int) -> np.ndarray:
+    """Return the cumulative weights of an EMA that begins as a copy of the first step.
+
+    >>> ema_shares(0.5, 3).tolist()
+    [0.0, 0.25, 0.5, 1.0]
+    """
+    shares = float(decay) ** np.arange(steps, -1, -1)
+    shares[0] = 0
+    return shares
+
+
+def mean_shares(skipped: int, steps: int) -> np.ndarray:
+    """Return the cumulative weights of the mean of all but the first `skipped` steps."""
+    return (np.arange(steps + 1) - skipped).clip(min=0) / (steps - skipped)
+
+
+def fit_sums(shares: np.ndarray, marks: Sequence[int]) -> tuple[list[float], float]:
+    """Return factors for the sums up to each mark that make an average, and the expected error.
+
+    Sums can only make cumulative weights that are straight between marks. The least-squares fit
+    of those is the best one for weights that take a random walk. The error is that of such a
+    walk, relative to the average's distance from the last weights. The last mark is the last step.
+    """
+    knots = np.array([0, *marks])
+    steps = np.arange(len(shares))
+    right = np.searchsorted(knots, steps).clip(min=1)
+    left = right - 1
+    rising = (steps - knots[left]) / (knots[right] - knots[left])
+    hats = (left, 1 - rising), (right, rising)
+    gram = np.zeros((len(knots), len(knots)))
+    overlap = np.zeros(len(knots))
+    for row, height in hats:
+        np.add.at(overlap, row, height * shares)
+        for column, other_height in hats:
+            np.add.at(gram, (row, column), height * other_height)
+    # The ends are fixed, so that the weights add up to one.
+    inner = np.linalg.solve(gram[1:-1, 1:-1], overlap[1:-1] - gram[1:-1, -1])
+    fitted = np.array([0, *inner, 1])
+    miss = np.linalg.norm(np.interp(steps, knots, fitted) - shares)
+    distance = float(np.linalg.norm(shares[:-1]))
+    slopes = np.diff(fitted) / np.diff(knots)
+    factors = slopes - np.append(slopes[1:], 0)
+    return factors.tolist(), float(miss / max(distance, 1e-9))
+
+
+def least_needed(marks: Sequence[int]) -> int:
+    """Return the mark whose loss costs least. The first and the last one always stay.
+
+    Short averages need marks near the end. Long ones need some near the beginning, where the
+    weights move fastest.
+    """
+    last = marks[-1]
+
+    def cost(index: int) -> float:
+        mark = marks[index]
+        tolerable_gap = min(last - mark + 4, 4 * mark + last / 20, last / 3)
+        return (marks[index + 1] - marks[index - 1]) / tolerable_gap
+
+    return marks[min(range(1, len(marks) - 1), key=cost)]
