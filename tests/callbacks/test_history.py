@@ -55,7 +55,7 @@ def test_any_average_is_rebuilt_however_the_run_ends(every, stopper, options):
     history = AverageHistory(every=every)
     run = fit([history, *filter(None, [stopper])], data=noisy(), val=True, **options)
     assert_rebuilds(history, run.recorder.batches)
-    assert len(list(Path("history_0").glob("*.safetensors"))) <= 21
+    assert len(list(Path("history_0").glob("*.safetensors"))) <= 25
 
 
 def test_a_moved_run_resumes_from_an_earlier_checkpoint_and_keeps_its_files():

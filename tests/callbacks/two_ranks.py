@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -11,11 +12,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
-from lightning_tricks.callbacks import ElasticAveraging, GradientClipping
+from lightning_tricks.callbacks import AverageHistory, ElasticAveraging, GradientClipping
 from tests.callbacks import toys
 from tests.callbacks.discovered import NAMES, build, results
 from tests.callbacks.scenarios import DDP, SCENARIOS, on_both_ranks, outcome, shard_in_order
 from tests.callbacks.subjects import LIGHTNINGS, OURS
+from tests.callbacks.test_history import assert_rebuilds
+from tests.callbacks.test_side_by_side import check_against_separate_runs
 
 
 class Sharded(toys.Toy):
@@ -61,6 +64,13 @@ def elastic_workers_follow_the_formula(name):
     run = toys.fit([callback := ElasticAveraging(3)], data=shard_in_order(), max_epochs=3, **DDP)
     assert callback.exchanges == 2
     torch.testing.assert_close(run.module.state_dict(), centre.state_dict())
+
+
+def history_is_readable_on_both_ranks(folder):
+    history = AverageHistory()
+    options = {"data": shard_in_order(), "max_epochs": 20, "default_root_dir": folder}
+    run = toys.fit([history], **options, **DDP)
+    assert_rebuilds(history, run.recorder.batches)
 
 
 def single_loader():
@@ -123,6 +133,8 @@ def main():
     for name in NAMES:
         check = elastic_workers_follow_the_formula if "Elastic" in name else ddp_equals_one_process
         outcomes[f"DDP, {name}"] = outcome(check, name)
+    outcomes["scores side by side"] = outcome(partial(check_against_separate_runs, **DDP), 2)
+    outcomes["history"] = outcome(history_is_readable_on_both_ranks, "history")
     for name, make in makers.items():
         outcomes[f"sharded, {name}"] = outcome(sharding_equals_ddp, name, make)
     Path(f"rank{dist.get_rank()}.json").write_text(json.dumps(outcomes))

@@ -1,5 +1,6 @@
 """Recording a run so that its averages can be chosen afterwards."""
 
+import math
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -12,13 +13,15 @@ from torch import Tensor
 
 from lightning_tricks.callbacks.averaging.stored_history import (
     FOLDER_PREFIX,
+    SWEPT_STARTS,
     StoredHistory,
     SumFiles,
     find_files,
     folders_around,
+    steps_before,
 )
 from lightning_tricks.callbacks.averaging.tracking import Stage, WeightTracker
-from lightning_tricks.callbacks.progress import Start, steps_until_stop
+from lightning_tricks.callbacks.progress import Start, most_steps, steps_until_stop
 from lightning_tricks.core.names import Patterns
 from lightning_tricks.optim.history import least_needed
 from lightning_tricks.reporting import run_folder
@@ -37,7 +40,7 @@ class AverageHistory(WeightTracker):
 
     Args:
         snapshots: How many files to keep. Each is in float64, since it is their small differences
-            that count. Choose 24 for runs of more than 100,000 steps.
+            that count. Choose 16 to save space, and 32 for runs of more than 100,000 steps.
         every: Most steps between two files. It limits how short an average can be when a run
             stops without notice. By default it grows with the model and with the run.
         part: Patterns for the submodules to record, such as `generator`; by default all.
@@ -47,14 +50,14 @@ class AverageHistory(WeightTracker):
 
     def __init__(
         self,
-        snapshots: int = 20,
+        snapshots: int = 24,
         every: int | None = None,
         part: Patterns | None = None,
         device: str | None = None,
         bn_batches: int | None = None,
     ) -> None:
-        if snapshots < 4:
-            raise ValueError(f"snapshots must be at least 4, not {snapshots}")
+        if snapshots < 8:
+            raise ValueError(f"snapshots must be at least 8, not {snapshots}")
         if every is not None and every < 1:
             raise ValueError(f"every must be positive, not {every}")
         self.snapshots = snapshots
@@ -113,6 +116,10 @@ class AverageHistory(WeightTracker):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         self._is_writer = trainer.is_global_zero
+        # A mean that starts on a mark is exact.
+        length = most_steps(trainer)
+        starts = SWEPT_STARTS if math.isfinite(length) else ()
+        self._usual_starts = {steps_before(start, length) for start in starts}
         if self._resumed or self._files is None:
             self._open_folder(trainer)
 
@@ -157,14 +164,15 @@ class AverageHistory(WeightTracker):
             self._marks.append(self.count)
             self._write()
             while len(self._marks) > self.snapshots:
-                dropped = least_needed(self._marks)
+                dropped = least_needed(self._marks, self._usual_starts)
                 self._marks.remove(dropped)
                 self._delete(dropped)
 
     def _is_mark_due(self, trainer: Trainer, batch_idx: int) -> bool:
         gap = self.count - (self._marks[-1] if self._marks else 0)
         ahead = steps_until_stop(trainer, batch_idx, self.count)
-        return gap >= min(self._longest_gap(), self.count / 8, 0.75 * ahead + 1)
+        longest = min(self._longest_gap(), self.count / 8, ahead / 2 + 1)
+        return gap >= longest or self.count in self._usual_starts
 
     def _longest_gap(self) -> float:
         if self.every:
@@ -208,7 +216,8 @@ class AverageHistory(WeightTracker):
         """Replace some tensors in every file by what `edit` makes of its step and its sums."""
         for step in {*self._marks, self._written}:
             if self._is_writer and self._files and self._files.path(step).is_file():
-                sums = self._files.read(step)
+                # Copies, since Windows cannot replace a file that is mapped.
+                sums = {name: old.clone() for name, old in self._files.read(step).items()}
                 self._files.write(step, sums | edit(step, sums))
 
     def _whole(self, parts: Sums) -> Sums:

@@ -4,25 +4,28 @@ import math
 import re
 import warnings
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load
+from safetensors import SafetensorError
+from safetensors.torch import load, load_file
 from torch import Tensor
 
 from lightning_tricks.callbacks.averaging.stored import StoredAverage
 from lightning_tricks.callbacks.progress import Start, check_start
 from lightning_tricks.optim.averaging import Weights
-from lightning_tricks.optim.history import ema_shares, fit_sums, mean_shares
+from lightning_tricks.optim.history import ema_shares, fit_sums, local_speeds, mean_shares
 from lightning_tricks.storage.paths import PathLike, absolute, is_remote
 from lightning_tricks.storage.weight_files import write_safetensors
 
 FOLDER_PREFIX = "history_"
 #: The error, relative to an average's distance from the raw weights, that is worth a warning.
 TOLERANCE = 0.05
+#: How many values of each tensor show how fast the weights moved.
+SAMPLED_VALUES = 256
 SWEPT_DECAYS = (0.9, 0.97, 0.99, 0.997, 0.999, 0.9997, 0.9999, 0.99997, 0.99999)
 SWEPT_STARTS = (0.25, 0.5, 0.75, 0.9)
 
@@ -54,8 +57,7 @@ class SumFiles:
         try:
             if is_remote(path):
                 return load(path.read_bytes())
-            with safe_open(path, "pt") as file:
-                return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            return load_file(path)
         except SafetensorError as error:
             raise ValueError(f"{path} is damaged. Delete it; the others will do.") from error
 
@@ -69,6 +71,11 @@ def find_files(state: dict[str, Any], run_folders: Iterable[Path]) -> SumFiles |
         raise ValueError("The checkpoint's history names files that AverageHistory never writes.")
     candidates = (SumFiles(folder / name, token) for folder in run_folders)
     return next((files for files in candidates if files.marker.is_file()), None)
+
+
+def steps_before(fraction: float, steps: float) -> int:
+    """Return how many of a run's steps an average that starts at a fraction leaves out."""
+    return math.floor(min(fraction * steps + 1e-9, steps - 1))
 
 
 def folders_around(checkpoint_path: PathLike) -> list[Path]:
@@ -111,7 +118,7 @@ class StoredHistory:
         return self._rebuild(self._swa_shares(start), "SWA", _swa_label(start))
 
     def choices(self) -> dict[str, tuple[str, float]]:
-        """Return the method and argument for each label of `sweep`, without reading weights."""
+        """Return the method and argument that rebuild each average of `sweep`."""
         if self.steps < 2 or self.files is None:
             return {}
         choices = {}
@@ -142,19 +149,33 @@ class StoredHistory:
 
     def _swa_shares(self, start: Start) -> np.ndarray:
         if isinstance(check_start(start), float):
-            skipped = min(math.floor(start * self.steps + 1e-9), self.steps - 1)
-            return mean_shares(skipped, self.steps)
+            return mean_shares(steps_before(start, self.steps), self.steps)
         later = [steps for epoch, steps in self.state["epochs"] if epoch >= start]
         if not later:
             raise ValueError(f"The run took no step in or after epoch {start}.")
         return mean_shares(later[0], self.steps)
 
+    @cached_property
+    def _speeds(self) -> np.ndarray:
+        assert self.files is not None
+
+        def sampled(sums: Weights) -> Tensor:
+            flat = (sums[name].flatten() for name in self.state["sum"])
+            return torch.cat([values[:: len(values) // SAMPLED_VALUES + 1] for values in flat])
+
+        rows = [sampled(self.files.read(mark)) for mark in self.marks]
+        rows.append(sampled(self.state["sum"]))
+        return local_speeds(torch.stack(rows).numpy(), [*self.marks, self.steps])
+
+    def _fit(self, shares: np.ndarray) -> tuple[list[float], float]:
+        return fit_sums(shares, [*self.marks, self.steps], self._speeds)
+
     def _is_accurate(self, shares: np.ndarray) -> bool:
-        return fit_sums(shares, [*self.marks, self.steps])[1] <= TOLERANCE
+        return self._fit(shares)[1] <= TOLERANCE
 
     def _rebuild(self, shares: np.ndarray, kind: str, label: str) -> StoredAverage:
         assert self.files is not None
-        factors, error = fit_sums(shares, [*self.marks, self.steps])
+        factors, error = self._fit(shares)
         if error > TOLERANCE:
             warnings.warn(
                 f"The history is too coarse for {label}, which may be off by {error:.0%} of its "
