@@ -59,7 +59,7 @@ def replay_training(
         if done():
             raise _StepDoneError
 
-    loader = _training_loader(trainer)
+    loader = training_loader(trainer)
     takes_index = len(inspect.signature(pl_module.training_step).parameters) > 1
     with ExitStack() as undo:
         undo.enter_context(without_traces(trainer, pl_module, disarmed))
@@ -93,7 +93,7 @@ def training_batches(trainer: Trainer, pl_module: LightningModule) -> Iterator[I
 
     They are the same at every call, so what is fitted to them needs no place in a checkpoint.
     """
-    combined = _training_loader(trainer)
+    combined = training_loader(trainer)
     with preserved_rng(pl_module.device), undisturbed(combined.flattened):
         seed_generators(0)
         for loader in combined.flattened:
@@ -103,7 +103,8 @@ def training_batches(trainer: Trainer, pl_module: LightningModule) -> Iterator[I
         yield (prepared(trainer, pl_module, batch) for batch in batches)
 
 
-def _training_loader(trainer: Trainer) -> CombinedLoader:
+def training_loader(trainer: Trainer) -> CombinedLoader:
+    """Return a new loader that combines the training data as the fit does."""
     # Lightning has no public way to the mode of a user's CombinedLoader.
     mode = getattr(trainer.fit_loop._combined_loader, "_mode", "max_size_cycle")
     return CombinedLoader(trainer.train_dataloader, mode)  # type: ignore[arg-type]

@@ -20,7 +20,7 @@ _LOSSES: dict[str, Kind] = {
     "SmoothL1Loss": "values",
     "HuberLoss": "values",
 }
-#: These make an error by hand, but also a penalty beside any other loss.
+#: Of a difference, these make an error that was written by hand. Of a weight, a penalty.
 _DISTANCES = {"Pow", "Abs"}
 #: What may lie between a loss function and the number that is minimised.
 _REDUCTIONS = {"Add", "Sub", "Mul", "Div", "Neg", "Mean", "Sum", "Sqrt", "Stack", "Clone", "View"}
@@ -40,7 +40,7 @@ def check_kind(kind: Kind | None) -> Kind | None:
 
 def kind_of_loss(loss: Tensor) -> Kind | None:
     """Read from a loss's graph what it takes the outputs for. None if that is not one thing."""
-    operations = set()
+    kinds: set[Kind] = set()
     seen = set()
     nodes = [loss.grad_fn]
     while nodes:
@@ -48,15 +48,19 @@ def kind_of_loss(loss: Tensor) -> Kind | None:
         if node is None or node in seen:
             continue
         seen.add(node)
-        operation = re.sub(r"Backward\d*$", "", node.name())
-        operations.add(operation)
-        if operation in _REDUCTIONS:
-            nodes += [earlier for earlier, _ in node.next_functions]
-    kinds = {_LOSSES[operation] for operation in operations & _LOSSES.keys()}
-    if len(kinds) == 1:
-        return kinds.pop()
-    others = operations - _REDUCTIONS
-    return "values" if others and others <= _DISTANCES else None
+        inputs = [earlier for earlier, _ in node.next_functions if earlier]
+        operation = _operation(node)
+        if operation in _LOSSES:
+            kinds.add(_LOSSES[operation])
+        elif operation in _DISTANCES and "Sub" in map(_operation, inputs):
+            kinds.add("values")
+        elif operation in _REDUCTIONS:
+            nodes += inputs
+    return kinds.pop() if len(kinds) == 1 else None
+
+
+def _operation(node: Any) -> str:
+    return re.sub(r"Backward\d*$", "", node.name())
 
 
 @dataclass(frozen=True)
@@ -124,10 +128,16 @@ def _infer_kind(
     choices = "Give kind='logits', 'binary_logits', 'probabilities' or 'values' (regression)."
     if width == 1 or not scores.is_floating_point():
         raise ValueError(f"Outputs of shape {tuple(scores.shape)} may not be logits. {choices}")
-    classes = (getattr(module, "num_classes", None) for module in network.modules())
+    classes = map(_stated_classes, network.modules())
     if not (is_named or any(isinstance(count, int) and count == width for count in classes)):
         _warn(f"Assuming that the outputs are logits of {width} classes. {choices}")
     return "logits"
+
+
+def _stated_classes(module: nn.Module) -> Any:
+    """Return the `num_classes` that timm's networks have, and that ours were built with."""
+    arguments = getattr(module, "init_args", {})
+    return getattr(module, "num_classes", None) or arguments.get("num_classes")
 
 
 def _stated_kind(network: nn.Module) -> Kind | None:

@@ -45,7 +45,7 @@ def join_outputs(outputs: Sequence[Any], join: Callable[[list[Tensor]], Tensor])
     if dataclasses.is_dataclass(first):
         names = [field.name for field in dataclasses.fields(first) if field.init]
         fields = [{name: getattr(output, name) for name in names} for output in outputs]
-        return type(first)(**join_outputs(fields, join))  # type: ignore[operator]
+        return type(first)(**join_outputs(fields, join))  # type: ignore[misc]
     if isinstance(first, Mapping):
         return {key: join_outputs([output[key] for output in outputs], join) for key in first}
     if isinstance(first, tuple | list):

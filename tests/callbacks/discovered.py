@@ -31,6 +31,9 @@ def results(run, callback):
             return [comparable(item) for item in value]
         if isinstance(value, str):
             return load_file(value) if Path(value).is_file() else list(value.encode())
-        return value.clone() if isinstance(value, torch.Tensor) else value
+        if isinstance(value, torch.Tensor):
+            # Sums of float32 weights are no more exact for being kept in float64.
+            return value.float() if value.dtype == torch.float64 else value.clone()
+        return value
 
     return comparable({"module": dict(run.module.state_dict()), "state": callback.state_dict()})

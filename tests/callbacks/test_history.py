@@ -55,6 +55,7 @@ def test_any_average_is_rebuilt_however_the_run_ends(every, stopper, options):
     history = AverageHistory(every=every)
     run = fit([history, *filter(None, [stopper])], data=noisy(), val=True, **options)
     assert_rebuilds(history, run.recorder.batches)
+    assert list(history.ema(0.9)) == list(weights(run.module))
     assert len(list(Path("history_0").glob("*.safetensors"))) <= 25
 
 

@@ -82,6 +82,13 @@ def test_a_new_trainer_samples_from_a_checkpoint():
     torch.testing.assert_close(loaded.predict(X, 4), trained.predict(X, 4))
 
 
+def test_sampling_works_after_the_trainer_has_tested():
+    run = fit([swag := SWAG(0), toys.every_epoch()], WithForward(nn.BatchNorm1d))
+    expected = swag.outputs(X, 2)
+    run.trainer.test(run.module, toys.loader(), ckpt_path="best", verbose=False)
+    torch.testing.assert_close(swag.outputs(X, 2), expected)
+
+
 def test_a_cut_epoch_leaves_no_trace_in_the_moments():
     whole, resumed = SWAG(0, rank=3), SWAG(0, rank=3)
     fit([whole], max_epochs=5)

@@ -117,6 +117,8 @@ def test_every_overlay_sets_what_it_says_and_changes_the_outcome(name):
     if name.endswith("plot_statistics"):
         assert same_weights
         assert (after / "figures/signal_propagation_mean_pixel_norm.png").exists()
+    elif name.endswith(("history", "side_by_side")):
+        assert same_weights
     elif name.endswith("test_time_augmentation"):
         assert same_weights
         assert (

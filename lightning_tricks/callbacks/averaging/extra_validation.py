@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import Metric
 
 from lightning_tricks.callbacks.disarming import prepared, undisturbed, without_traces
@@ -115,6 +117,7 @@ class ExtraValidation:
                 batches = iter(loaders)
             pl_module.on_validation_start()
             pl_module.on_validation_epoch_start()
+            self._share_buffers()
             self._steps(batches, numbered)
             # The hook may read what the steps have logged.
             shown.update(self._results())
@@ -122,6 +125,14 @@ class ExtraValidation:
             results = self._results()
             pl_module.on_validation_end()
         return results
+
+    def _share_buffers(self) -> None:
+        """Give all ranks the first one's buffers, as DDP's wrapper does in Lightning's pass."""
+        wrapper = self.trainer.strategy.model
+        if isinstance(wrapper, DistributedDataParallel) and wrapper.broadcast_buffers:
+            for name, buffer in self.pl_module.named_buffers():
+                if name not in wrapper.parameters_to_ignore:
+                    dist.broadcast(buffer, 0)
 
     def _steps(self, batches: Iterator[Any], numbered: bool) -> None:
         pl_module = self.pl_module

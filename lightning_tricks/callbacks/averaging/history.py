@@ -197,7 +197,8 @@ class AverageHistory(WeightTracker):
             added = _double(mean).mul_(unwritten)
             name = self.store.own_name(name)
             sums[name] = added.add_(sums[name]) if self._written else added
-        return sums
+        # Files sort their tensors by name.
+        return {name: sums[name] for name in self.store.parameters}
 
     def _write(self) -> None:
         assert self._files is not None
@@ -256,6 +257,8 @@ class AverageHistory(WeightTracker):
             state["marks"] = list(self._marks)
             state["epochs"] = list(self._epochs)
             state["renamed"] = {own: name for own, name in names.items() if own != name}
+            dtypes = {self.store.tensor(name).dtype for name in names}
+            state["double"] = torch.float64 in dtypes
             state["sum"] = self._sum()
         return state
 

@@ -188,17 +188,16 @@ class StoredHistory:
             sums = self.files.read(mark)
             for name, values in total.items():
                 values.add_(sums[name], alpha=factor)
-        average = {
-            self.state["renamed"].get(name, name): values.to(_single(values.dtype))
-            for name, values in total.items()
-        }
+        if not self.state["double"]:
+            total = {name: _single(values) for name, values in total.items()}
+        average = {self.state["renamed"].get(name, name): values for name, values in total.items()}
         inherited = {key: self.state[key] for key in ("version", "part", "frozen", "bn_batches")}
         own = {"kind": kind, "count": self.steps, "stale": True, "recompute": True}
         return StoredAverage(inherited | own | {"average": average})
 
 
-def _single(dtype: torch.dtype) -> torch.dtype:
-    return torch.complex64 if dtype.is_complex else torch.float32
+def _single(values: Tensor) -> Tensor:
+    return values.to(torch.complex64 if values.is_complex() else torch.float32)
 
 
 def _ema_label(decay: float) -> str:

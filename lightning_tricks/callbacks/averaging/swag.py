@@ -11,6 +11,7 @@ from lightning_tricks.callbacks.averaging.posterior import Posterior
 from lightning_tricks.callbacks.averaging.starting import AverageStart
 from lightning_tricks.callbacks.averaging.stored import StoredAverage
 from lightning_tricks.callbacks.averaging.swa import SWA
+from lightning_tricks.callbacks.replay import training_loader
 from lightning_tricks.core.names import Patterns, plain_name
 from lightning_tricks.optim.averaging import add_to_variance_, remove_from_variance_
 from lightning_tricks.optim.output_kinds import Kind, kind_of_loss
@@ -60,6 +61,7 @@ class SWAG(SWA):
         super().__init__(start, lr, lr_min, part, device, serve, bn_batches, every)
         self.rank = rank
         self.scale = scale
+        self._training_data: Any = None
 
     def reset(self) -> None:
         super().reset()
@@ -71,6 +73,10 @@ class SWAG(SWA):
     def steps_between_samples(self, steps_left: int) -> int:
         # The deviations of neighbouring steps would all point the same way.
         return max(1, steps_left // max(self.rank, 20))
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        self._training_data = training_loader(trainer)
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
@@ -118,9 +124,10 @@ class SWAG(SWA):
         mean = {name: values.clone() for name, values in state["average"].items()}
         stored = StoredAverage(state | {"average": mean, "scale": self.scale})
         trainer = self.refitter.trainer
-        # A Trainer that only validated a checkpoint has not loaded the training data.
+        # A Trainer lets go of the training data when it validates or tests.
         refitter = None if trainer.train_dataloader is None else self.refitter
-        data = getattr(trainer, "datamodule", None)
+        datamodule = getattr(trainer, "datamodule", None)
+        data = self._training_data if datamodule is None else datamodule
         return Posterior(stored, self.refitter.pl_module, trainer.precision, data, refitter)
 
     @staticmethod
