@@ -81,6 +81,7 @@ def test_it_works_with_every_callback_and_reloads_to_the_logged_scores(name):
     trainer = make_trainer(max_epochs=2, callbacks=callbacks, enable_checkpointing=True, **options)
     trainer.fit(model(discriminator_steps=2, augment=["color", "cutout"]), loader(), loader())
     logged = {k: v.item() for k, v in trainer.callback_metrics.items() if k.startswith("val/")}
+    logged = {k: v for k, v in logged.items() if not k.endswith(("/raw", ")"))}
     assert logged["val/frechet_random_conv"] > 0
     loaded = GAN.load_from_checkpoint("epochs/epoch=1.ckpt")
     assert make_trainer(**options).validate(loaded, loader(), verbose=False)[0] == pytest.approx(
