@@ -7,15 +7,11 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
-from lightning_tricks.callbacks.base import (
-    Stateful,
-    pending_scaler,
-    refuse_flat_weights,
-)
+from lightning_tricks.callbacks.base import Stateful, pending_scaler, refuse_flat_weights
+from lightning_tricks.callbacks.before_step import HeadAware, parameters_of
+from lightning_tricks.core.head import is_linear
 from lightning_tricks.core.names import Patterns, match_names
 from lightning_tricks.optim import clipping
 
@@ -28,7 +24,7 @@ MODES = {
 }
 
 
-class GradientClipping(Stateful):
+class GradientClipping(HeadAware, Stateful):
     """Clip gradients before each optimizer step, and skip a step whose gradient is not finite.
 
     Logs `grad/norm` (before clipping), `grad/clipped` (the share of steps, elements, parameters
@@ -37,11 +33,12 @@ class GradientClipping(Stateful):
 
     Args:
         threshold: The limit, or one for each optimizer, where None only guards against
-            non-finite gradients. The paper's adaptive threshold is 0.01.
+            non-finite gradients. Start from 1.0 for `norm`, or from the typical `grad/norm` of a
+            healthy run. The paper's adaptive threshold is 0.01; small batches allow up to 0.16.
         mode: Limit the joint `norm`, each `value`, the norm `per_parameter`, or (`adaptive`) the
             norm of each filter's or row's gradient relative to the norm of its weights.
         exclude: Patterns for the names of parameters or modules that are not clipped.
-        clip_head: In adaptive mode, also clip the weight of the final linear layer.
+        clip_head: In adaptive mode, also clip the weight of a linear head. The paper does not.
         patience: Stop with an error after so many skipped steps in a row.
     """
 
@@ -58,12 +55,14 @@ class GradientClipping(Stateful):
         given = threshold if isinstance(threshold, Sequence) else [threshold]
         if not all(value is None or value > 0 for value in given) or patience < 1:
             raise ValueError(f"threshold and patience must be positive: {threshold}, {patience}")
-        self.threshold, self.mode, self.exclude = threshold, mode, exclude
-        self.clip_head, self.patience = clip_head, patience
+        self.threshold = threshold
+        self.mode = mode
+        self.exclude = exclude
+        self.clip_head = clip_head
+        self.patience = patience
         #: Skipped steps, in all and in a row, by the index of their optimizer.
         self.skipped: dict[int, int] = {}
         self._streaks: dict[int, int] = {}
-        self._hooks: list[RemovableHandle] = []
 
     @property
     def state_key(self) -> str:
@@ -77,6 +76,7 @@ class GradientClipping(Stateful):
                 self.skipped = {}
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_fit_start(trainer, pl_module)
         count = len(trainer.optimizers)
         self._thresholds = (
             self.threshold if isinstance(self.threshold, Sequence) else [self.threshold] * count
@@ -89,49 +89,26 @@ class GradientClipping(Stateful):
         matches = match_names(named, self.exclude, "parameter or module")
         self._excluded = {parameter for name in matches for parameter in named[name]}
 
-        # The head is the layer that runs last, which need not be the one that was defined last.
-        self._heads: dict[int, set[Tensor]] = {}
-        self._layers: dict[nn.Module, list[nn.Parameter]] = {}
-        if self.mode == "adaptive" and not self.clip_head:
-            for layer in pl_module.modules():
-                if isinstance(layer, nn.Linear | _ConvNd):
-                    self._layers[layer] = list(layer.parameters())
-                    self._hooks.append(layer.register_forward_hook(self._note_last_layer))
+    def needs_head(self) -> bool:
+        return self.mode == "adaptive" and not self.clip_head
 
-    def _note_last_layer(self, layer: nn.Module, *_: Any) -> None:
-        if layer.training or torch.is_grad_enabled():
-            self._layers[layer] = self._layers.pop(layer)
+    def found_head(
+        self, pl_module: LightningModule, optimizer: Optimizer, layers: list[nn.Module]
+    ) -> None:
+        linear = [layer for layer in layers if is_linear(layer)]
+        self._excluded |= {p for layer in linear for p in layer.parameters() if p.ndim > 1}
 
-    def _head_weights(self, index: int, optimizer: Optimizer) -> set[Tensor]:
-        if index not in self._heads:
-            own = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-            last = next(
-                (m for m in reversed(self._layers) if own.intersection(self._layers[m])), None
-            )
-            weights = self._layers[last] if isinstance(last, nn.Linear) else []
-            self._heads[index] = {weight for weight in weights if weight.ndim > 1}
-            if len(self._heads) == len(self._thresholds):
-                self._remove_hooks()
-        return self._heads[index]
-
-    def _remove_hooks(self, *_: Any, **__: Any) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
-
-    teardown = on_exception = _remove_hooks
-
-    @torch.no_grad()
-    def on_before_optimizer_step(
+    def change_gradients(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
         index = trainer.optimizers.index(optimizer)
-        parameters = [p for g in optimizer.param_groups for p in g["params"] if p.grad is not None]
+        parameters = [p for p in parameters_of(optimizer) if p.grad is not None]
         if not parameters:
             return
         scaler = pending_scaler(trainer, optimizer)
         scale = scaler.get_scale() if scaler else 1.0
 
-        norm, share = self._clip(index, optimizer, parameters, scale)
+        norm, share = self._clip(self._thresholds[index], parameters, scale)
         prefix = "grad" if len(self._thresholds) == 1 else f"grad_{index}"
         if math.isfinite(norm):
             self._streaks[index] = 0
@@ -143,12 +120,10 @@ class GradientClipping(Stateful):
             pl_module.log(f"{prefix}/{name}", value, on_step=True, on_epoch=False, batch_size=1)
 
     def _clip(
-        self, index: int, optimizer: Optimizer, parameters: list[Tensor], scale: float
+        self, threshold: float | None, parameters: list[Tensor], scale: float
     ) -> tuple[float, float]:
-        threshold = self._thresholds[index]
-        exempt = self._excluded | self._head_weights(index, optimizer)
-        clipped = [] if threshold is None else [p for p in parameters if p not in exempt]
-        spared = parameters if threshold is None else [p for p in parameters if p in exempt]
+        clipped = [] if threshold is None else [p for p in parameters if p not in self._excluded]
+        spared = parameters if threshold is None else [p for p in parameters if p in self._excluded]
         norms = [clipping.gradient_norms(spared).norm()] if spared else []
         share = None
         if clipped and threshold is not None:

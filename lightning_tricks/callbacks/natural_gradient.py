@@ -9,10 +9,8 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_tricks.callbacks.base import (
-    Stateful,
-    refuse_flat_weights,
-)
+from lightning_tricks.callbacks.base import Stateful, refuse_flat_weights
+from lightning_tricks.callbacks.before_step import BeforeStep, parameters_of
 from lightning_tricks.core import shards
 from lightning_tricks.core.names import Patterns, select_modules
 from lightning_tricks.optim import kronecker
@@ -20,7 +18,7 @@ from lightning_tricks.optim import kronecker
 MAX_FACTOR = 5000
 
 
-class NaturalGradient(Stateful):
+class NaturalGradient(BeforeStep, Stateful):
     """Multiply each layer's gradient by the inverses of two factors of its Fisher matrix (K-FAC).
 
     The factors are running second moments of the layer's inputs and of the gradients at its
@@ -39,7 +37,10 @@ class NaturalGradient(Stateful):
     ) -> None:
         if not (damping > 0 and 0 <= decay < 1 and every > 0):
             raise ValueError("damping and every must be positive, and decay in [0, 1)")
-        self.damping, self.decay, self.every, self.exclude = damping, decay, every, exclude
+        self.damping = damping
+        self.decay = decay
+        self.every = every
+        self.exclude = exclude
         self.steps: dict[str, int] = {}
         self.factors: dict[str, list[Tensor]] = {}
         self._hooks = ExitStack()
@@ -48,7 +49,8 @@ class NaturalGradient(Stateful):
         if stage == "fit":
             refuse_flat_weights(trainer, "NaturalGradient")
             if trainer.global_step == 0:
-                self.steps, self.factors = {}, {}
+                self.steps = {}
+                self.factors = {}
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         skipped = {m for part in select_modules(pl_module, self.exclude) for m in part.modules()}
@@ -70,16 +72,19 @@ class NaturalGradient(Stateful):
         self._moments: dict[str, list[Tensor]] = {}
         self._inverses: dict[str, list[Tensor]] = {}
 
-    def on_train_batch_start(self, *_: Any) -> None:
+    def on_train_batch_start(self, *args: Any) -> None:
+        super().on_train_batch_start(*args)
         self._hooks.close()
         for name, layer in self.layers.items():
             if self.steps.get(name, 0) % self.every == 0:
                 self._hooks.enter_context(layer.register_forward_hook(self._watcher(name)))
 
-    def on_train_batch_end(self, *_: Any) -> None:
+    def on_train_batch_end(self, *args: Any) -> None:
+        super().on_train_batch_end(*args)
         self._hooks.close()
 
-    def on_exception(self, *_: Any) -> None:
+    def on_exception(self, *args: Any) -> None:
+        super().on_exception(*args)
         self._hooks.close()
 
     def _watcher(self, name: str) -> Any:
@@ -101,11 +106,10 @@ class NaturalGradient(Stateful):
 
         return watch
 
-    @torch.no_grad()
-    def on_before_optimizer_step(
+    def change_gradients(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
-        stepped = {weight for group in optimizer.param_groups for weight in group["params"]}
+        stepped = set(parameters_of(optimizer))
         for name, layer in self.layers.items():
             if layer.weight in stepped and layer.weight.grad is not None:
                 with torch.autocast(layer.weight.device.type, enabled=False):
@@ -144,4 +148,6 @@ class NaturalGradient(Stateful):
         return {"steps": self.steps, "factors": self.factors}
 
     def restore_state(self, state: dict[str, Any]) -> None:
-        self.steps, self.factors, self._inverses = state["steps"], state["factors"], {}
+        self.steps = state["steps"]
+        self.factors = state["factors"]
+        self._inverses = {}

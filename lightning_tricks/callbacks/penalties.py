@@ -10,8 +10,10 @@ from torch.optim import Optimizer
 
 from lightning_tricks.analysis.spectra import layer_weights
 from lightning_tricks.callbacks.base import Callback, pending_scaler, refuse_flat_weights
+from lightning_tricks.callbacks.before_step import BeforeStep, parameters_of
 from lightning_tricks.callbacks.steps import StepWatcher
 from lightning_tricks.core import shards
+from lightning_tricks.core.head import has_outputs_second
 from lightning_tricks.core.names import Patterns, select_modules
 from lightning_tricks.layers import standardize_weight
 
@@ -23,7 +25,8 @@ class WeightCallback(Callback):
     spared: tuple[type[nn.Module], ...] = ()
 
     def __init__(self, part: Patterns | None, exclude: Patterns) -> None:
-        self.part, self.exclude = part, exclude
+        self.part = part
+        self.exclude = exclude
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
@@ -33,9 +36,9 @@ class WeightCallback(Callback):
         parts = [pl_module] if self.part is None else select_modules(pl_module, self.part)
         spared = [module for module in pl_module.modules() if isinstance(module, self.spared)]
         left_out = layer_weights(pl_module, [*spared, *select_modules(pl_module, self.exclude)])
-        # A transposed convolution keeps its output units on the second axis.
-        turned = [m for m in pl_module.modules() if getattr(m, "transposed", False) is True]
-        second, skipped = set(layer_weights(pl_module, turned).values()), set(left_out.values())
+        turned = filter(has_outputs_second, pl_module.modules())
+        second = set(layer_weights(pl_module, turned).values())
+        skipped = set(left_out.values())
         weights = layer_weights(pl_module, parts).values()
         self._unit_axes = {w: int(w in second) for w in weights if w not in skipped}
         if not self._unit_axes:
@@ -53,15 +56,13 @@ class WeightCallback(Callback):
         return shards.to_local(result, weight)
 
     def _of(self, optimizer: Optimizer) -> Iterator[Tensor]:
-        weights = (weight for group in optimizer.param_groups for weight in group["params"])
-        return (w for w in weights if w in self._unit_axes and w.grad is not None)
+        return (w for w in parameters_of(optimizer) if w in self._unit_axes and w.grad is not None)
 
 
-class GradientPenalty(WeightCallback):
+class GradientPenalty(WeightCallback, BeforeStep):
     """Adds `of_rows` to each gradient once before an optimizer step."""
 
-    @torch.no_grad()
-    def on_before_optimizer_step(
+    def change_gradients(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
         scaler = pending_scaler(trainer, optimizer)
@@ -101,7 +102,8 @@ class WeightPenalty(GradientPenalty):
         super().__init__(part, exclude)
         if not (min(l1, l2) >= 0 and l1 + l2 > 0):
             raise ValueError(f"One of l1 and l2 must be positive and none negative: {l1}, {l2}")
-        self.l1, self.l2 = l1, l2
+        self.l1 = l1
+        self.l2 = l2
 
     def of_rows(self, rows: Tensor) -> Tensor:
         return (self.l2 * rows).add_(rows.sign(), alpha=self.l1) if self.l1 else self.l2 * rows

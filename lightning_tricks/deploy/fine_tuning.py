@@ -4,6 +4,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
+from lightning_tricks.core.head import resized_heads
 from lightning_tricks.core.names import plain_name
 from lightning_tricks.deploy.darknet_files import read_darknet_weights
 from lightning_tricks.layers import CPConv2d
@@ -55,20 +56,21 @@ def _with_new_classes(saved: Tensor, fresh: Tensor, anchors: int) -> Tensor:
 def start_classifier_from(network: nn.Module, path: Path) -> str:
     """Load one of our checkpoints or a state dict, and return what was loaded in words.
 
-    A last layer of another size stays as it is, and a `CPConv2d` is fitted to a dense kernel.
+    A head of another size stays as it is, and a `CPConv2d` is fitted to a dense kernel.
     """
-    saved, message = _network_weights(path), f"Loaded {path}."
+    saved = _network_weights(path)
+    message = f"Loaded {path}."
     for name, layer in network.named_modules():
         if isinstance(layer, CPConv2d) and f"{name}.weight" in saved:
             layer.approximate(saved.pop(f"{name}.weight"), saved.pop(f"{name}.bias", None))
             saved |= layer.state_dict(prefix=f"{name}.")
-            message += f" Decomposed {name}." * (len(layer) > 1)
-    _require_same_names(saved, own := network.state_dict(), path)
-    last = list(dict(network.named_parameters()))[-1].rpartition(".")[0]
-    head = [name for name in own if name.rpartition(".")[0] == last]
-    if any(saved[name].shape[:1] != own[name].shape[:1] for name in head):
-        saved = {name: tensor for name, tensor in saved.items() if name not in head}
-        message += f" It has other classes, so {last} is new."
+            if len(layer) > 1:
+                message += f" Decomposed {name}."
+    _require_same_names(saved, network.state_dict(), path)
+    for head in resized_heads(network, saved):
+        for name in network.get_submodule(head).state_dict(prefix=f"{head}." if head else ""):
+            del saved[name]
+        message += f" It has other classes, so {head} is new."
     _load(network, saved, path)
     return message
 
