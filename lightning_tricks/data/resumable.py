@@ -12,10 +12,10 @@ from lightning_tricks.core.preserve import RandomState, rng_state, set_rng_state
 
 
 class ResumableLoader(DataLoader[Any]):
-    """A `DataLoader` whose order and augmentation `ExactResume` can bring back.
+    """A `DataLoader` that draws nothing before its first batch, and replays a resumed epoch.
 
-    It replays the epoch up to the checkpoint from the random state at which the epoch began. That
-    holds for any dataset and number of workers, but not for persistent ones.
+    `ExactResume` is exact with a plain one too. This one also stays so when loaders are reloaded
+    each epoch, and starts its workers only once in the first.
 
     Attributes:
         device: Where the batches are augmented.
@@ -29,11 +29,13 @@ class ResumableLoader(DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # As a generator this starts at the first batch, which is after the Trainer has resumed.
-        resume_at, self.resume_at = self.resume_at, None
+        resume_at = self.resume_at
+        self.resume_at = None
         done, state = resume_at or (0, None)
         if resume_at and self.epoch_rng:
             set_rng_state(self.epoch_rng, self.device)
-        self.epoch_rng, batches = rng_state(self.device), super().__iter__()
+        self.epoch_rng = rng_state(self.device)
+        batches = super().__iter__()
         if done and state:
             deque(islice(batches, done), maxlen=0)
             set_rng_state(state, self.device)
