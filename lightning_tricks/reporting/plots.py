@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 Curve = tuple[ArrayLike, ArrayLike]
 MAX_LABELLED_TICKS = 40
+MAX_MARKED_POINTS = 60
 PANEL = (4.0, 3.2)
 
 
@@ -47,7 +48,10 @@ def plot_curves(
             else:
                 # There are ten colours; after them the marker changes.
                 index = names.index(name)
-                ax.plot(x, y, ".x+"[index // 10 % 3] + "-", color=f"C{index}", label=literal(name))
+                marker = ".x+"[index // 10 % 3]
+                if len(np.asarray(y)) > MAX_MARKED_POINTS and index < 10:
+                    marker = ""
+                ax.plot(x, y, f"{marker}-", color=f"C{index}", label=literal(name))
         ax.set(title=literal(title), xlabel=x_label)
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         ax.grid(alpha=0.25)
