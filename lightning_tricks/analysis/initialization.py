@@ -8,13 +8,15 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from lightning_tricks.analysis.signals import branch_layers, find_blocks
+from lightning_tricks.analysis.blocks import branch_layers, find_blocks
+from lightning_tricks.analysis.running import Inputs, find_heads, run_on
 from lightning_tricks.core import shards
+from lightning_tricks.core.head import assumed_head, is_linear, is_tied, is_transposed_linear
 from lightning_tricks.core.preserve import preserved_buffers_and_modes
 from lightning_tricks.layers import StandardizedConv2d
 
 Method = Literal["xavier", "kaiming", "lecun", "orthogonal", "zero_residual", "fixup", "lsuv"]
-WEIGHTED = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
+CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 KAIMING = partial(nn.init.kaiming_normal_, nonlinearity="relu")
 DRAWS: dict[str, Callable[[Tensor], Tensor]] = {
     "xavier": nn.init.xavier_uniform_,
@@ -27,7 +29,7 @@ DRAWS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def weighted_layers(network: nn.Module) -> list[Any]:
-    return [layer for layer in network.modules() if isinstance(layer, WEIGHTED)]
+    return [m for m in network.modules() if is_linear(m) or isinstance(m, CONVOLUTIONS)]
 
 
 def _scale_of(layer: Any) -> Tensor:
@@ -40,17 +42,29 @@ def _branches(network: nn.Module) -> list[nn.Module]:
     return [nn.ModuleList(branch_layers(block)) for block in blocks]
 
 
-@torch.no_grad()
-def initialize(network: nn.Module, method: Method) -> None:
+def initialize(network: nn.Module, method: Method, inputs: Inputs | None = None) -> None:
     """Draw the weights of linear and convolutional layers again, and zero their biases.
 
     `zero_residual` draws nothing: it silences the last layer of each residual branch. `fixup`
     is for networks without normalisation (arXiv 1901.09321). `lsuv` needs `rescale` afterwards.
+    `fixup` also zeroes a linear head, which it finds by running the network on `inputs`.
     """
+    draw(network, method)
+    if method == "fixup":
+        zero_heads(network, inputs)
+
+
+@torch.no_grad()
+def draw(network: nn.Module, method: Method) -> None:
+    """Do the part of `initialize` that needs no batch."""
     if method != "zero_residual" and method not in DRAWS:
         raise ValueError(f"method must be zero_residual or one of {list(DRAWS)}, not {method!r}")
     for layer in weighted_layers(network) if method in DRAWS else []:
-        values = DRAWS[method](torch.empty(layer.weight.shape)).to(layer.weight.device)
+        if is_transposed_linear(layer):
+            values = DRAWS[method](torch.empty(layer.weight.shape[::-1])).T
+        else:
+            values = DRAWS[method](torch.empty(layer.weight.shape))
+        values = values.to(layer.weight.device)
         shards.local(layer.weight).copy_(shards.to_local(values, layer.weight))
         if layer.bias is not None:
             layer.bias.zero_()
@@ -64,13 +78,23 @@ def initialize(network: nn.Module, method: Method) -> None:
             for layer in inner:
                 _scale_of(layer).mul_(len(branches) ** (-1 / (2 * len(inner))))
             _scale_of(last).zero_()
-        if isinstance(classifier := weighted_layers(network)[-1], nn.Linear):
-            classifier.weight.zero_()
+
+
+@torch.no_grad()
+def zero_heads(network: nn.Module, inputs: Inputs | None) -> None:
+    if inputs is None:
+        heads = [assumed_head(network, "Pass a batch as inputs= to have it found.")]
+    else:
+        heads = find_heads(network, inputs)
+    for head in heads:
+        # Zeroing a tied head would wipe out the embedding.
+        if is_linear(head) and not is_tied(head, network):
+            _scale_of(head).zero_()
 
 
 @torch.no_grad()
 def rescale(
-    network: nn.Module, inputs: Tensor, average: Callable[[Tensor], Tensor] = lambda x: x
+    network: nn.Module, inputs: Inputs, average: Callable[[Tensor], Tensor] = lambda x: x
 ) -> None:
     """Give each layer's output unit variance on a batch (LSUV, arXiv 1511.06422).
 
@@ -81,16 +105,15 @@ def rescale(
 
     def normalise(layer: nn.Module, _: Any, output: Tensor) -> Tensor:
         if layer not in factors:
-            mean, square = average(
-                torch.stack([output.float().mean(), output.float().square().mean()])
-            )
+            values = output.detach().float()
+            mean, square = average(torch.stack([values.mean(), values.square().mean()]))
             factors[layer] = torch.where(square > mean**2, (square - mean**2).rsqrt(), 1)
         return output * factors[layer].to(output.dtype)
 
     with preserved_buffers_and_modes(network), ExitStack() as hooks:
         for layer in weighted_layers(network):
             hooks.enter_context(layer.register_forward_hook(normalise))
-        network(inputs)
+        run_on(network, inputs)
     shards.reshard(network)
     for layer, factor in factors.items():
         shards.local(_scale_of(layer)).mul_(factor)

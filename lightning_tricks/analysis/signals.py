@@ -1,9 +1,8 @@
 """Signal propagation statistics (Brock, De and Smith, arXiv 2101.08692, section 3)."""
 
 import math
-import re
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,12 +11,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from lightning_tricks.core.names import Patterns, match_names, outermost
+from lightning_tricks.analysis.blocks import branch_layers, find_blocks
+from lightning_tricks.analysis.channels import ChannelAxes, declared_axis
+from lightning_tricks.analysis.running import Inputs, device_of, run_on
+from lightning_tricks.core import shards
+from lightning_tricks.core.names import Patterns, match_names
 from lightning_tricks.core.preserve import preserved_buffers_and_modes, preserved_rng
-from lightning_tricks.layers import NFBlock, ResidualBlock
+from lightning_tricks.layers import NFBlock
 
-BLOCK_CLASS = re.compile(r"(Block|Bottleneck|Residual|MBConv|SeparableConv)(V2)?$")
-SHORTCUT_NAME = re.compile(r"downsample|shortcut|skip|^proj$")
+
+class _AllMeasuredError(BaseException):
+    """Ends the pass after the last block, since a loss may expect a network in training mode."""
 
 
 @dataclass(frozen=True)
@@ -46,10 +50,12 @@ class SignalPropagation:
 
 def signal_propagation(
     network: nn.Module,
-    inputs: Tensor,
+    inputs: Inputs,
     blocks: Patterns | None = None,
     branches: Patterns | None = None,
     skip_gain: float | None = None,
+    channel_axis: int | None = None,
+    mask: Tensor | None = None,
 ) -> SignalPropagation:
     """Measure the signal at every block in one forward pass, leaving the network as it was.
 
@@ -57,12 +63,18 @@ def signal_propagation(
 
     Args:
         network: Any module that takes `inputs`.
-        inputs: A batch. The paper uses unit Gaussian noise.
+        inputs: A tensor, a tuple of arguments, a dict of keyword arguments, or a function that
+            runs the network. The paper uses unit Gaussian noise.
         blocks: Patterns for the blocks' names. By default they are found by their class names.
         branches: Patterns for the modules that end the residual branches. By default that is
-            the last child with parameters to run in each block, shortcuts aside.
+            the last child with parameters to run in each block, shortcuts aside, and in a
+            transformer's layer the last linear one.
         skip_gain: A value to use for every SkipInit scalar. They start at 0, which silences the
             branches; the paper's plots have 1.
+        channel_axis: Where the blocks' outputs have their channels. By default the layers that
+            make them tell, and a warning says if they do not.
+        mask: Zero at the (sample, token) positions that are padding. By default it is the
+            `attention_mask` of a dict.
     """
     modules = dict(network.named_modules())
     ends = None if branches is None else match_names(modules, branches, "module")
@@ -70,34 +82,46 @@ def signal_propagation(
     rows: dict[str, tuple[float, ...]] = {}
     branch_variance: dict[str, float] = {}
 
+    axes = ChannelAxes(channel_axis)
+    if mask is None:
+        mask = padding_mask(inputs)
+    # Sharding needs every forward pass to run to its end.
+    may_stop_early = not any(map(shards.is_sharded, network.parameters()))
+
     def on_branch(name: str, output: Tensor) -> None:
-        branch_variance[name] = channel_moments(output, modules[name])[1]
+        branch_variance[name] = channel_moments(output, axes.axis_of(output), mask)[1]
 
     def on_block(name: str, output: Tensor) -> None:
-        moments = channel_moments(output, modules[name])
+        moments = channel_moments(output, axes.axis_of(output), mask)
         # A block that runs again, as for a mirrored image, keeps its first values.
         rows.setdefault(name, (*moments[:2], branch_variance.pop(name, math.nan), *moments[2:]))
+        if may_stop_early and len(rows) == len(names):
+            raise _AllMeasuredError
 
-    gains = {
-        f"{name}.skip_gain": torch.full_like(module.skip_gain, skip_gain)
-        for name, module in modules.items()
-        if skip_gain is not None and isinstance(module, NFBlock)
-    }
     with (
-        preserved_rng(inputs.device),
+        preserved_rng(device_of(network)),
         preserved_buffers_and_modes(network),
         torch.no_grad(),
-        ExitStack() as hooks,
+        ExitStack() as undo,
     ):
+
+        def watch(module: nn.Module, record: Callable[[Tensor], None]) -> None:
+            undo.enter_context(module.register_forward_hook(_on_output(record)))
+
         for module in modules.values():
             module.training = isinstance(module, _BatchNorm)
+            if axis := declared_axis(module):
+                watch(module, partial(axes.note, axis))
+            if skip_gain is not None and isinstance(module, NFBlock):
+                undo.callback(module.skip_gain.data.copy_, module.skip_gain.clone())
+                module.skip_gain.data.fill_(skip_gain)
         for name in names:
             inside = [modules[end] for end in ends or () if f"{end}.".startswith(f"{name}.")]
             for end in branch_layers(modules[name]) if ends is None else inside:
-                hooks.enter_context(end.register_forward_hook(_on_output(partial(on_branch, name))))
-            hook = _on_output(partial(on_block, name))
-            hooks.enter_context(modules[name].register_forward_hook(hook))
-        torch.func.functional_call(network, gains, (inputs.clone(),))
+                watch(end, partial(on_branch, name))
+            watch(modules[name], partial(on_block, name))
+        with suppress(_AllMeasuredError), torch.compiler.set_stance("force_eager"):
+            run_on(network, inputs)
 
     if not rows:
         raise ValueError(f"None of the blocks {names} ran. Name modules that are called.")
@@ -107,43 +131,16 @@ def signal_propagation(
     return SignalPropagation(ran, mean_squared, variance, residual, mean, norm, theory)
 
 
-def find_blocks(network: nn.Module, patterns: Patterns | None = None) -> list[str]:
-    """Name the outermost modules that match, by default those whose class is called a block."""
-    modules = {name: module for name, module in network.named_modules() if name}
-    if patterns is not None:
-        return outermost(match_names(modules, patterns, "module"))
-    names = outermost(
-        name
-        for name, module in modules.items()
-        if BLOCK_CLASS.search(type(module).__name__) and _has_parameters(module)
-    )
-    if not names:
-        raise ValueError(
-            f"Found no residual blocks in {type(network).__name__}. Name the modules to measure, "
-            f"such as blocks={next(iter(modules), 'layers')!r} or blocks='layers.*'."
-        )
-    return names
+def padding_mask(batch: Any) -> Tensor | None:
+    return batch.get("attention_mask") if isinstance(batch, Mapping) else None
 
 
-def branch_layers(block: nn.Module) -> list[nn.Module]:
-    """Return the children of a block that could end its residual branch."""
-    if isinstance(block, ResidualBlock):
-        return [block.branch]
-    if type(block) is nn.Sequential:
-        return []
-    return [
-        child
-        for name, child in block.named_children()
-        if _has_parameters(child) and not SHORTCUT_NAME.search(name)
-    ]
-
-
-def channel_moments(output: Tensor, block: nn.Module) -> tuple[float, ...]:
+def channel_moments(output: Tensor, axis: int, mask: Tensor | None = None) -> tuple[float, ...]:
     """Return a channel's squared mean, variance and mean, each averaged, and the pixel norm."""
-    layers = list(block.modules())
-    convolved = any(getattr(layer, "out_channels", None) == output.shape[1] for layer in layers)
-    channels_last = not convolved and any(isinstance(layer, nn.Linear) for layer in layers)
-    rows = output.float().movedim(-1 if channels_last else 1, -1).flatten(0, -2)
+    positions = output.detach().float().movedim(axis, -1)
+    if mask is not None and mask.shape == positions.shape[:-1]:
+        positions = positions[mask.bool()]
+    rows = positions.reshape(-1, positions.shape[-1])
     mean = rows.mean(0)
     parts = mean.square(), (rows - mean).square_(), mean, rows.square().mean(1).sqrt()
     return tuple(float(part.mean()) for part in parts)
@@ -151,7 +148,8 @@ def channel_moments(output: Tensor, block: nn.Module) -> tuple[float, ...]:
 
 def expected_variance(blocks: Sequence[nn.Module], skip_gain: float | None) -> Tensor | None:
     """Follow a unit variance through the blocks: each branch adds (α · s)² times its input's."""
-    variance, curve = 1.0, []
+    variance = 1.0
+    curve = []
     for block in blocks:
         if not isinstance(block, NFBlock):
             return None
@@ -164,10 +162,6 @@ def expected_variance(blocks: Sequence[nn.Module], skip_gain: float | None) -> T
         variance = (variance + scale**2 * entering) * block.output_gain**2
         curve.append(variance)
     return torch.tensor(curve)
-
-
-def _has_parameters(module: nn.Module) -> bool:
-    return next(module.parameters(), None) is not None
 
 
 def _on_output(record: Callable[[Tensor], None]) -> Callable[[nn.Module, Any, Any], None]:

@@ -6,9 +6,9 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
-from lightning_tricks.analysis.initialization import Method, initialize, rescale
+from lightning_tricks.analysis.initialization import Method, draw, rescale, zero_heads
 from lightning_tricks.callbacks.base import Callback, refuse_flat_weights
-from lightning_tricks.callbacks.inputs import main_tensor, runnable_network
+from lightning_tricks.callbacks.inputs import first_pass
 from lightning_tricks.core.names import select_modules
 from lightning_tricks.core.preserve import preserved_rng
 
@@ -18,11 +18,13 @@ class Initialization(Callback):
 
     Args:
         method: `xavier`, `kaiming`, `lecun`, `orthogonal`, `zero_residual`, `fixup` or `lsuv`.
-        network: Name of the submodule to cover; by default all. `lsuv` runs it on a batch.
+        network: Name of the submodule to cover; by default all. `lsuv` and `fixup` run it on the
+            first batch.
     """
 
     def __init__(self, method: Method = "kaiming", network: str | None = None) -> None:
-        self.method, self.network = method, network
+        self.method = method
+        self.network = network
         self._pending = False
 
     def _part(self, pl_module: LightningModule) -> nn.Module:
@@ -30,18 +32,23 @@ class Initialization(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         refuse_flat_weights(trainer, "Initialization")
-        self._pending = trainer.global_step == 0 and self.method == "lsuv"
-        if trainer.global_step == 0:
+        is_new = trainer.global_step == 0
+        self._pending = is_new and self.method in ("lsuv", "fixup")
+        if is_new:
             # The batches stay those of a run without this callback, and all ranks draw alike.
             with preserved_rng(pl_module.device):
                 torch.manual_seed(trainer.strategy.broadcast(torch.initial_seed() + 1))
-                initialize(self._part(pl_module), self.method)
+                draw(self._part(pl_module), self.method)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        if self._pending:
-            self._pending = False
+        if not self._pending:
+            return
+        self._pending = False
+        network, inputs = first_pass(trainer, pl_module, batch, self.network)
+        if self.method == "fixup":
+            zero_heads(network, inputs)
+        else:
             with preserved_rng(pl_module.device):
-                network = runnable_network(pl_module, self.network)
-                rescale(network, main_tensor(batch), trainer.strategy.reduce)
+                rescale(network, inputs, trainer.strategy.reduce)

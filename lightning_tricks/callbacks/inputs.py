@@ -1,36 +1,49 @@
 """Finding the network and its input in anybody's module and batch."""
 
+import copy
 import inspect
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
-from lightning.pytorch import LightningModule
+import torch
+from lightning.pytorch import LightningModule, Trainer
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
+from lightning_tricks.analysis.running import Inputs
+from lightning_tricks.callbacks.before_step import parameters_of
+from lightning_tricks.core import shards
 from lightning_tricks.core.names import select_modules
+from lightning_tricks.core.preserve import (
+    preserved_attributes,
+    preserved_buffers_and_modes,
+    preserved_rng,
+)
 
 
-def runnable_network(pl_module: LightningModule, name: str | None = None) -> nn.Module:
+def chosen_network(pl_module: LightningModule, name: str | None = None) -> nn.Module:
     """Return the submodule of that name, or the module or, without a `forward`, its only child."""
-    network: nn.Module = pl_module
     if name is not None:
-        network = select_modules(pl_module, name)[0]
-    elif type(pl_module).forward.__qualname__ == "LightningModule.forward":
-        children = {name: c for name, c in pl_module.named_children() if list(c.parameters())}
-        if len(children) != 1:
-            raise ValueError(
-                f"{type(pl_module).__name__} has no forward. Tell the callback which of "
-                f"{list(children)} to run, with network=<name>."
-            )
-        (network,) = children.values()
+        return select_modules(pl_module, name)[0]
+    children = [child for child in pl_module.children() if list(child.parameters())]
+    if len(children) == 1 and not _has_forward(pl_module):
+        return children[0]
+    return pl_module
+
+
+def _has_forward(network: nn.Module) -> bool:
+    inherited = "LightningModule.forward", "_forward_unimplemented"
+    return getattr(network.forward, "__qualname__", "") not in inherited
+
+
+def _takes_one_tensor(network: nn.Module) -> bool:
     try:
         inspect.signature(network.forward).bind(None)
-    except TypeError as error:
-        raise ValueError(
-            f"{type(network).__name__} is to run on one tensor, but it is {error}. Name a "
-            "submodule that takes only images, with network=<name>."
-        ) from error
-    return network
+    except TypeError:
+        return False
+    return _has_forward(network)
 
 
 def tensors_in(batch: Any) -> list[Tensor]:
@@ -49,3 +62,73 @@ def main_tensor(batch: Any) -> Tensor:
     if not (tensors := tensors_in(batch)):
         raise ValueError("This needs a tensor in the batch, and found none.")
     return max(tensors, key=Tensor.dim)
+
+
+def first_pass(
+    trainer: Trainer,
+    pl_module: LightningModule,
+    batch: Any,
+    name: str | None = None,
+    max_samples: int | None = None,
+) -> tuple[nn.Module, Inputs]:
+    """Return a network, and its one input or else a function that runs it on the batch.
+
+    Only `training_step` knows how a dict or token ids reach the network, so the function runs that.
+    """
+    network = chosen_network(pl_module, name)
+    tensors = [] if isinstance(batch, Mapping) else tensors_in(batch)
+    if tensors and main_tensor(tensors).is_floating_point() and _takes_one_tensor(network):
+        return network, main_tensor(tensors)[:max_samples]
+    return network, partial(dry_run, trainer, pl_module, batch)
+
+
+class _ForwardDoneError(BaseException):
+    """Leaves `training_step` before it learns. It is no `Exception`, which the step might catch."""
+
+
+def dry_run(trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
+    """Run `training_step` up to its first backward pass, without logging or leaving a trace."""
+
+    def leave(*args: Any, **kwargs: Any) -> None:
+        raise _ForwardDoneError
+
+    def leave_after_closure(closure: Callable[[], Any] | None = None, **kwargs: Any) -> None:
+        if closure:
+            closure()
+        leave()
+
+    wrapped = pl_module.optimizers()
+    optimizers = [*trainer.optimizers, *(wrapped if isinstance(wrapped, list) else [wrapped])]
+    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+    optimized = {p for optimizer in trainer.optimizers for p in parameters_of(optimizer)}
+    takes_index = len(inspect.signature(pl_module.training_step).parameters) > 1
+    with ExitStack() as undo:
+        undo.enter_context(preserved_rng(pl_module.device))
+        undo.enter_context(preserved_buffers_and_modes(pl_module))
+        undo.enter_context(preserved_attributes(pl_module.modules(), tensors=True))
+        undo.enter_context(preserved_attributes([*optimizers, *schedulers]))
+        for parameter in pl_module.parameters():
+            undo.callback(setattr, parameter, "grad", parameter.grad)
+            undo.callback(parameter.requires_grad_, parameter.requires_grad)
+            parameter.grad = None
+            # The step may move a teacher in place.
+            if parameter not in optimized or not parameter.requires_grad:
+                values = shards.local(parameter)
+                undo.callback(values.data.copy_, values.to("cpu", copy=True))
+        undo.callback(shards.reshard, pl_module)
+
+        vars(pl_module).update(log=_ignore, log_dict=_ignore, manual_backward=leave)
+        for optimizer in optimizers:
+            vars(optimizer).update(step=leave_after_closure)
+        undo.enter_context(torch.compiler.set_stance("force_eager"))
+        # A gradient penalty needs a graph.
+        undo.enter_context(torch.enable_grad())
+        undo.enter_context(trainer.precision_plugin.train_step_context())
+        with suppress(_ForwardDoneError):
+            # The step may take its batch apart.
+            arguments = [copy.deepcopy(batch), 0] if takes_index else [copy.deepcopy(batch)]
+            pl_module.training_step(*arguments)
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    pass

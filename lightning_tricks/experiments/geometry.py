@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_tricks.analysis.blocks import find_blocks
 from lightning_tricks.analysis.geometry import Shape, WeightPath, sharpness
 from lightning_tricks.analysis.probing import linear_probe
-from lightning_tricks.analysis.signals import find_blocks
 from lightning_tricks.core.progress import progress
 from lightning_tricks.experiments.scored_runs import loader, scored_split
 from lightning_tricks.optim import WarmupDecay

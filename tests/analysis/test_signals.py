@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import pytest
 import timm
@@ -6,9 +7,10 @@ import torch
 import torchvision
 from torch import nn
 
-from lightning_tricks.analysis import signal_propagation
+from lightning_tricks.analysis import plot_signals, signal_propagation
 from lightning_tricks.networks import NFRegNet, NFResNet, ResNet
 from lightning_tricks.tasks import Classifier
+from tests.callbacks.transformers_toys import batch_for, bert, gpt2
 
 # The first and last block of each stage of a ResNet-50.
 FIRST, LAST = [0, 3, 7, 13], [2, 6, 12, 15]
@@ -135,3 +137,54 @@ def test_theory_knows_of_averaged_shortcuts():
 def test_a_block_that_runs_twice_is_listed_once():
     network = Classifier(NFResNet([2]), flip_average=True)
     assert measure(network, size=16).names == ["network.blocks.0", "network.blocks.1"]
+
+
+@pytest.mark.parametrize(
+    ("make", "stack", "branch_end"),
+    [(gpt2, "transformer.h", "mlp"), (bert, "bert.encoder.layer", "output.dense")],
+)
+def test_transformers_are_measured_by_channel_and_without_padding(make, stack, branch_end):
+    network = make()
+    batch = batch_for(make)
+    seen = []
+    block = network.get_submodule(f"{stack}.1")
+    for part in block.get_submodule(branch_end), block:
+        part.register_forward_hook(lambda module, args, output: seen.append(output))
+    signal = signal_propagation(network, batch)
+    assert signal.names == [f"{stack}.{index}" for index in range(3)]
+    branch, output = (values[batch["attention_mask"].bool()] for values in seen)
+    close = partial(torch.testing.assert_close, rtol=1e-4, atol=0)
+    close(signal.mean_squared[1], output.mean(0).square().mean())
+    close(signal.residual_variance[1], branch.var(0, correction=0).mean())
+
+
+def test_a_planted_mean_is_read_in_gpt2_and_a_weak_signal_fills_its_axes():
+    network = gpt2()
+    for ax in plot_signals({"": signal_propagation(network, batch_for(gpt2))}).axes:
+        assert ax.dataLim.y1 > 0.3 * ax.get_ylim()[1]
+        assert ax.get_xlabel() == "transformer.h.*"
+    network.transformer.h[0].mlp.c_proj.bias.data = torch.tensor([3.0, -3.0] * 8)
+    signal = signal_propagation(network, batch_for(gpt2))
+    assert signal.mean_squared[0].item() == pytest.approx(9, rel=0.01)
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_torchs_own_transformer(batch_first):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=batch_first)
+    network = nn.TransformerEncoder(layer, 2, enable_nested_tensor=batch_first)
+    padding = torch.zeros(8, 8, dtype=torch.bool)
+    padding[0, -1] = True
+    inputs = {"src": torch.randn(8, 8, 8), "src_key_padding_mask": padding}
+    signal = signal_propagation(network, inputs)
+    assert signal.names == ["layers.0", "layers.1"]
+    expected = network(**inputs).var((0, 1), correction=0).mean()
+    torch.testing.assert_close(signal.variance[1], expected)
+
+
+def test_an_unknown_channel_axis_is_named_or_warned_of():
+    network = nn.Sequential(nn.Tanh())
+    x = torch.randn(4, 5, 6)
+    with pytest.warns(UserWarning, match="channel_axis="):
+        signal_propagation(network, x, "0")
+    signal = signal_propagation(network, x, "0", channel_axis=-1)
+    torch.testing.assert_close(signal.variance[0], x.tanh().var((0, 1), correction=0).mean())

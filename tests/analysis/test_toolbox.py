@@ -85,7 +85,7 @@ def test_zero_residual_silences_every_branch(ordering):
 
 
 def test_fixup_scales_branches_by_depth_and_starts_at_even_odds():
-    initialize(network := plain(norm=ScalarAffine), "fixup")
+    initialize(network := plain(norm=ScalarAffine), "fixup", torch.randn(2, 3, 8, 8))
     first = network.blocks[6].branch[0].weight
     assert first.var().item() == pytest.approx(2 / (64 * 9) / 8, rel=0.05)
     assert not network(torch.randn(2, 3, 8, 8)).any()

@@ -7,17 +7,19 @@ from itertools import cycle, islice
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor
+from torch import Tensor, nn
 
-from lightning_tricks.analysis.initialization import WEIGHTED
-from lightning_tricks.analysis.signals import SignalPropagation, find_blocks, signal_propagation
+from lightning_tricks.analysis.blocks import find_blocks
+from lightning_tricks.analysis.initialization import weighted_layers
+from lightning_tricks.analysis.running import Inputs, find_heads
+from lightning_tricks.analysis.signals import SignalPropagation, padding_mask, signal_propagation
 from lightning_tricks.callbacks import (
     FineTuning,
     GradientClipping,
     Initialization,
     WeightStandardization,
 )
-from lightning_tricks.callbacks.inputs import main_tensor, runnable_network
+from lightning_tricks.callbacks.inputs import first_pass
 from lightning_tricks.callbacks.monitors.signal_plot import MAX_SAMPLES
 from lightning_tricks.callbacks.rates import RateCallback
 from lightning_tricks.experiments.outcomes import Built
@@ -69,7 +71,7 @@ class Probe(RateCallback):
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
         self._loss: float | None = None
         if self.measures_signal and not self.losses:
-            self.signal = _signal(pl_module, batch)
+            self.signal = _signal(trainer, pl_module, batch)
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
@@ -84,7 +86,8 @@ class Probe(RateCallback):
 
     def run(self, built: Built, batches: Sequence[Any]) -> "Probe":
         """Train a fresh model on some batches, round and round."""
-        model, options = built.model, built.trainer_options
+        model = built.model
+        options = built.trainer_options
         model.configure_callbacks = list  # type: ignore[method-assign]
         kept = [callback for callback in options["callbacks"] if isinstance(callback, KEPT)]
         shared = "accelerator", "precision", "gradient_clip_val", "gradient_clip_algorithm"
@@ -112,7 +115,8 @@ class Probe(RateCallback):
 
 class _Repeated:
     def __init__(self, batches: Sequence[Any], steps: int) -> None:
-        self.batches, self.steps = batches, steps
+        self.batches = batches
+        self.steps = steps
 
     def __len__(self) -> int:
         return self.steps
@@ -121,18 +125,21 @@ class _Repeated:
         return islice(cycle(self.batches), self.steps)
 
 
-def _signal(pl_module: LightningModule, batch: Any) -> SignalPropagation | None:
-    try:
-        network, inputs = runnable_network(pl_module), main_tensor(batch)[:MAX_SAMPLES]
-    except ValueError:
+def _signal(trainer: Trainer, pl_module: LightningModule, batch: Any) -> SignalPropagation | None:
+    network, inputs = first_pass(trainer, pl_module, batch, max_samples=MAX_SAMPLES)
+    # Several networks in a row, as in a GAN, have no one signal.
+    if len(trainer.optimizers) > 1:
         return None
     try:
-        blocks = find_blocks(network)
-    except ValueError:
-        blocks = [
-            name for name, part in network.named_modules() if name and isinstance(part, WEIGHTED)
-        ][:-1]
-    try:
-        return signal_propagation(network, inputs, blocks)
+        blocks = _blocks_or_body(network, inputs)
+        return signal_propagation(network, inputs, blocks, mask=padding_mask(batch))
     except (RuntimeError, ValueError):
         return None
+
+
+def _blocks_or_body(network: nn.Module, inputs: Inputs) -> list[str]:
+    try:
+        return find_blocks(network)
+    except ValueError:
+        body = set(weighted_layers(network)) - set(find_heads(network, inputs))
+        return [name for name, layer in network.named_modules() if layer in body]
