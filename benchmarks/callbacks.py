@@ -1,4 +1,8 @@
-"""EMA and adaptive clipping inside a real Trainer: `python -m benchmarks callbacks`."""
+"""EMA and adaptive clipping inside a real Trainer: `python -m benchmarks callbacks`.
+
+The bound is one elementwise kernel for each tensor, which moves the least bytes that the work
+needs: it reads two arrays and writes one of them.
+"""
 
 import gc
 import logging
@@ -6,10 +10,11 @@ import statistics
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import timm
 import torch
-import torchvision
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EMAWeightAveraging
 from timm.utils import ModelEmaV3, adaptive_clip_grad
@@ -21,10 +26,20 @@ from lightning_tricks.callbacks import EMA, SWA, GradientClipping
 from lightning_tricks.cli.process import keep_freed_memory
 from lightning_tricks.reporting.tables import markdown_table
 
+IMAGE_SIZE = 32
 NETWORKS = {
-    "ResNet-50": torchvision.models.resnet50,
-    "MobileNetV3": torchvision.models.mobilenet_v3_small,
+    "ConvNeXt-Tiny": partial(timm.create_model, "convnext_tiny"),
+    "ViT-Small": partial(timm.create_model, "vit_small_patch16_224", img_size=IMAGE_SIZE),
 }
+ROUNDS = 3
+STEPS = 6
+STEP_HOOKS = (
+    "on_train_batch_start",
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "on_train_batch_end",
+)
 
 
 class Module(LightningModule):
@@ -52,18 +67,37 @@ class TimmClipping(Callback):
         adaptive_clip_grad(list(module.parameters())[:-2], 0.01)
 
 
+class AverageBound(Callback):
+    def on_train_start(self, trainer: Trainer, module: Module) -> None:
+        self.weights = [weight.detach() for weight in module.parameters()]
+        self.copies = [weight.clone() for weight in self.weights]
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        torch._foreach_add_(self.copies, self.weights, alpha=1e-3)
+
+
+class ClippingBound(Callback):
+    def on_train_start(self, trainer: Trainer, module: Module) -> None:
+        self.weights = list(module.parameters())
+
+    @torch.no_grad()
+    def on_before_optimizer_step(self, *_: Any) -> None:
+        torch._foreach_add_([weight.grad for weight in self.weights], self.weights, alpha=1e-3)
+
+
 def fit(network: torch.nn.Module, callback: Callback | None, steps: int) -> Trainer:
     trainer = Trainer(
         accelerator=DEVICE.type,
         devices=1,
-        max_epochs=2,
+        max_epochs=1,
         callbacks=callback,
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(Module(network), DataLoader(torch.randn(steps, 3, 64, 64), batch_size=2))
+    images = torch.randn(2 * steps, 3, IMAGE_SIZE, IMAGE_SIZE)
+    trainer.fit(Module(network), DataLoader(images, batch_size=2))
     return trainer
 
 
@@ -76,16 +110,20 @@ def timed(call: Callable[..., None], seconds: list[float]) -> Callable[..., None
     return hook
 
 
-def time_hook(
-    network: str, hook: str, rivals: dict[str, Callable[[], Callback]]
+def time_steps(
+    network: torch.nn.Module, rivals: dict[str, Callable[[], Callback]]
 ) -> dict[str, float]:
-    """Return the median time that a Trainer spends in one hook, over fits that take turns."""
+    """Return the median time of a step in all of a callback's hooks, over fits that take turns."""
     seconds = defaultdict(list)
-    for _ in range(3):
+    for _ in range(ROUNDS):
         for name, make in rivals.items():
             callback = make()
-            setattr(callback, hook, timed(getattr(callback, hook), seconds[name]))
-            fit(NETWORKS[network](), callback, steps=12)
+            by_hook: dict[str, list[float]] = {hook: [] for hook in STEP_HOOKS}
+            for hook, times in by_hook.items():
+                setattr(callback, hook, timed(getattr(callback, hook), times))
+            fit(network, callback, STEPS)
+            # The first step allocates, and looks for the head.
+            seconds[name] += list(map(sum, zip(*by_hook.values(), strict=True)))[1:]
     return {name: statistics.median(times) for name, times in seconds.items()}
 
 
@@ -99,7 +137,8 @@ def tensor_bytes() -> int:
 
 def overhead(make: Callable[[], Callback | None]) -> tuple[float, int]:
     """Return the copies of the weights that a fit leaves alive, and its reads of device scalars."""
-    before, network = tensor_bytes(), NETWORKS["ResNet-50"]()
+    before = tensor_bytes()
+    network = NETWORKS["ViT-Small"]()
     with profile(activities=[ProfilerActivity.CPU]) as trace:
         trainer = fit(network, make(), steps=2)
     network.zero_grad()
@@ -111,21 +150,20 @@ def overhead(make: Callable[[], Callback | None]) -> tuple[float, int]:
 def main() -> None:
     logging.disable()
     warnings.simplefilter("ignore")
-    emas = {"ours": EMA, "Lightning": EMAWeightAveraging, "timm": TimmEMA}
-    clippers = {"ours": lambda: GradientClipping(0.01, "adaptive"), "timm": TimmClipping}
-    # Callbacks live in the user's process, so the default allocator is the usual case.
-    for allocator in "default", "tuned":
-        if allocator == "tuned":
-            keep_freed_memory()
-        for network in NETWORKS:
-            title = f"{network}, {allocator} allocator"
-            report(f"EMA, {title}", time_hook(network, "on_train_batch_end", emas))
-            report(
-                f"Adaptive clipping, {title}",
-                time_hook(network, "on_before_optimizer_step", clippers),
-            )
+    # First, so that it holds for every rival. Without it, page faults hide the work.
+    keep_freed_memory()
+    emas = {"ours": EMA, "Lightning": EMAWeightAveraging, "timm": TimmEMA, "bound": AverageBound}
+    clippers = {
+        "ours": partial(GradientClipping, 0.01, "adaptive"),
+        "timm": TimmClipping,
+        "bound": ClippingBound,
+    }
+    for title, make_network in NETWORKS.items():
+        network = make_network()
+        report(f"EMA, {title}", time_steps(network, emas))
+        report(f"Adaptive clipping, {title}", time_steps(network, clippers))
 
-    rows = [["ResNet-50, two steps", "extra copies of the weights", "extra scalar reads"]]
+    rows = [["ViT-Small, two steps", "extra copies of the weights", "extra scalar reads"]]
     bare = overhead(lambda: None)
     for name, make in {"EMA": EMA, "SWA": lambda: SWA(0), "clipping": clippers["ours"]}.items():
         copies, reads = overhead(make)

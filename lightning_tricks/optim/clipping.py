@@ -1,4 +1,4 @@
-"""Gradient clipping in place. No function here waits for the device.
+"""Gradient clipping in place. No function here waits for an accelerator.
 
 Each takes parameters that have gradients, and returns the norm of those gradients before
 clipping and the share that was clipped.
@@ -14,6 +14,8 @@ from lightning_tricks.core import shards
 
 MIN_WEIGHT_NORM = 1e-3
 MIN_GRADIENT_NORM = 1e-6
+#: Gradients of about this size are still in a CPU's cache when their norms are known.
+CACHED_BYTES = 2**23
 
 
 def gradient_norms(parameters: Sequence[Tensor]) -> Tensor:
@@ -61,21 +63,56 @@ def clip_adaptively_(parameters: Sequence[Any], threshold: float) -> tuple[Tenso
     """
     vectors = [parameter for parameter in parameters if parameter.ndim <= 1]
     matrices = [parameter for parameter in parameters if parameter.ndim > 1]
-    vector_gradients, gradients = _gradients(vectors), _gradients(matrices)
     with torch.no_grad():
-        limits = _unit_norms(vectors, matrices).clamp_(min=MIN_WEIGHT_NORM).mul_(threshold)
-    norms = _unit_norms(vector_gradients, [matrix.grad for matrix in matrices])
-    clipped = norms > limits
-    factors = torch.where(clipped, limits / norms.clamp(min=MIN_GRADIENT_NORM), 1.0)
+        results = [_clip_rows_(group, threshold) for group in _cached_groups(matrices)]
+        if vectors:
+            results.append(_clip_vectors_(vectors, threshold))
+    norms = torch.cat([norms for norms, _ in results])
+    factors = torch.cat([factors for _, factors in results])
+    return norms.norm(), (factors < 1).float().mean()
 
-    of_vectors, *of_matrices = factors.split([len(vectors), *(m.shape[0] for m in matrices)])
-    if vectors:
-        torch._foreach_mul_([shards.local(g) for g in vector_gradients], of_vectors.unbind())
-    for matrix, gradient, factor in zip(matrices, gradients, of_matrices, strict=True):
+
+def _cached_groups(matrices: list[Tensor]) -> list[list[Tensor]]:
+    """Split the work so that a CPU reads each gradient from memory once. A GPU takes it whole."""
+    groups: list[list[Tensor]] = []
+    size = 0
+    for matrix in matrices:
+        size += matrix.nbytes
+        if not groups or (matrix.is_cpu and size > CACHED_BYTES):
+            groups.append([])
+            size = matrix.nbytes
+        groups[-1].append(matrix)
+    return groups
+
+
+def _factors(weight_norms: Tensor, gradient_norms: Tensor, threshold: float) -> Tensor:
+    limits = weight_norms.clamp_(min=MIN_WEIGHT_NORM).mul_(threshold)
+    clipped = gradient_norms > limits
+    return torch.where(clipped, limits.div_(gradient_norms.clamp(min=MIN_GRADIENT_NORM)), 1.0)
+
+
+def _clip_vectors_(vectors: list[Any], threshold: float) -> tuple[Tensor, Tensor]:
+    gradients = _gradients(vectors)
+    norms = _norms(gradients)
+    factors = _factors(_norms(vectors), norms, threshold)
+    torch._foreach_mul_([shards.local(gradient) for gradient in gradients], factors.unbind())
+    return norms, factors
+
+
+def _clip_rows_(matrices: list[Any], threshold: float) -> tuple[Tensor, Tensor]:
+    gradients = _gradients(matrices)
+    weight_norms = _row_norms(matrices)
+    norms = _row_norms([matrix.grad for matrix in matrices])
+    factors = _factors(weight_norms, norms, threshold)
+    # Looking makes a CPU wait for nothing, and may spare it the writing.
+    if factors.is_cpu and factors.min() == 1:
+        return norms, factors
+    by_matrix = factors.split([len(matrix) for matrix in matrices])
+    for matrix, gradient, factor in zip(matrices, gradients, by_matrix, strict=True):
         if matrix.grad.is_sparse:
             factor = factor[matrix.grad.indices()[0]]
         gradient.mul_(shards.replicated(factor.view(-1, *[1] * (gradient.ndim - 1)), gradient))
-    return norms.norm(), clipped.float().mean()
+    return norms, factors
 
 
 def _gradients(parameters: Sequence[Any]) -> list[Tensor]:
@@ -86,9 +123,9 @@ def _gradients(parameters: Sequence[Any]) -> list[Tensor]:
     return [p.grad.values() if p.grad.is_sparse else p.grad for p in parameters]
 
 
-def _unit_norms(vectors: Sequence[Tensor], matrices: Sequence[Tensor]) -> Tensor:
+def _row_norms(matrices: Sequence[Tensor]) -> Tensor:
     rows = [_norm(m.to_dense() if m.is_sparse else m, list(range(1, m.ndim))) for m in matrices]
-    return torch.cat([_norms(vectors), *rows] if vectors else rows)
+    return torch.cat(rows) if len(rows) > 1 else rows[0]
 
 
 def _norms(tensors: Sequence[Tensor]) -> Tensor:
