@@ -23,7 +23,7 @@ def find_blocks(network: nn.Module, patterns: Patterns | None = None) -> list[st
         return outermost(match_names(modules, patterns, "module"))
     names = [name for name, m in modules.items() if _is_block(m) or _is_transformer_layer(m)]
     if not names:
-        stacked = {member for stack in network.modules() if _is_stack(stack) for member in stack}  # type: ignore[attr-defined]
+        stacked = {member for part in network.modules() for member in _stacked_members(part)}
         names = [name for name, module in modules.items() if module in stacked]
     if not names:
         raise ValueError(
@@ -39,7 +39,7 @@ def branch_layers(block: nn.Module) -> list[nn.Module]:
         return [block.branch]
     if type(block) is nn.Sequential:
         return []
-    if _is_transformer_layer(block) or hasattr(block, "output_layer_norm"):
+    if _is_transformer_layer(block) or _ends_in_layer_norm(block):
         # Its last child may hold the sum and a norm. An adapter counts with the layer it wraps.
         parts = dict(block.named_modules())
         linear = [name for name, m in parts.items() if is_linear(m) or hasattr(m, "base_layer")]
@@ -58,15 +58,24 @@ def _is_block(module: nn.Module) -> bool:
 def _is_transformer_layer(module: nn.Module) -> bool:
     if not type(module).__name__.endswith("Layer"):
         return False
+    return _attends(module) and not any(map(_is_block, module.modules()))
+
+
+def _ends_in_layer_norm(block: nn.Module) -> bool:
+    return _attends(block) and isinstance(list(block.children())[-1], nn.LayerNorm)
+
+
+def _attends(module: nn.Module) -> bool:
     parts = list(module.modules())[1:]
-    attends = any("Attention" in type(part).__name__ for part in parts)
-    return attends and not any(map(_is_block, parts))
+    return any("Attention" in type(part).__name__ for part in parts)
 
 
-def _is_stack(module: nn.Module) -> bool:
+def _stacked_members(module: nn.Module) -> list[nn.Module]:
+    """Return the members of a `ModuleList` that repeats one class, unless that is a bare layer."""
     if not isinstance(module, nn.ModuleList) or len(module) < 2:
-        return False
-    return len(set(map(type, module))) == 1 and _has_parameters(module)
+        return []
+    is_repeated = len(set(map(type, module))) == 1
+    return list(module) if is_repeated and branch_layers(module[0]) else []
 
 
 def _has_parameters(module: nn.Module) -> bool:

@@ -84,4 +84,4 @@ def _name_blocks(ax: Axes, names: Sequence[str]) -> None:
     ticks = range(1, len(names) + 1, stride)
     ax.set_xticks(ticks, labels[::stride], rotation=rotation, fontsize="small")
     if shared:
-        ax.set_xlabel(literal(".".join([*shared, "*"])[-44:]))
+        ax.set_xlabel(literal(".".join([*shared[-3:], "*"])))

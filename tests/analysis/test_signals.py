@@ -8,6 +8,7 @@ import torchvision
 from torch import nn
 
 from lightning_tricks.analysis import plot_signals, signal_propagation
+from lightning_tricks.analysis.blocks import find_blocks
 from lightning_tricks.networks import NFRegNet, NFResNet, ResNet
 from lightning_tricks.tasks import Classifier
 from tests.callbacks.transformers_toys import batch_for, bert, gpt2
@@ -179,6 +180,15 @@ def test_torchs_own_transformer(batch_first):
     assert signal.names == ["layers.0", "layers.1"]
     expected = network(**inputs).var((0, 1), correction=0).mean()
     torch.testing.assert_close(signal.variance[1], expected)
+
+
+def test_a_repeated_class_is_a_block_whatever_its_name():
+    class Mixer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mix = nn.Linear(5, 5)
+
+    assert find_blocks(nn.ModuleDict({"h": nn.ModuleList([Mixer(), Mixer()])})) == ["h.0", "h.1"]
 
 
 def test_an_unknown_channel_axis_is_named_or_warned_of():

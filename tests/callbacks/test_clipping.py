@@ -58,6 +58,19 @@ def test_the_functions_equal_torch_and_timm_on_every_shape(mode):
     assert 0 < share <= 1
 
 
+def test_adaptive_clipping_in_several_groups_equals_timm(monkeypatch):
+    monkeypatch.setattr(clipping, "CACHED_BYTES", 100)
+    ours = [nn.Parameter(torch.randn(4, 3)) for _ in range(5)]
+    theirs = copy.deepcopy(ours)
+    for left, right, scale in zip(ours, theirs, (1e-4, 1e-4, 1e-4, 100, 100), strict=True):
+        left.grad = scale * torch.randn(4, 3)
+        right.grad = left.grad.clone()
+    _, share = clipping.clip_adaptively_(ours, 0.3)
+    adaptive_clip_grad(theirs, 0.3)
+    torch.testing.assert_close([p.grad for p in ours], [p.grad for p in theirs])
+    assert share.item() == pytest.approx(0.4)
+
+
 @pytest.mark.parametrize("mode", REFERENCES)
 def test_sparse_gradients_are_clipped_like_dense_ones(mode):
     sparse, dense = nn.Embedding(5, 3, sparse=True), nn.Embedding(5, 3)

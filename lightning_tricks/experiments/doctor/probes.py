@@ -128,7 +128,7 @@ class _Repeated:
 def _signal(trainer: Trainer, pl_module: LightningModule, batch: Any) -> SignalPropagation | None:
     network, inputs = first_pass(trainer, pl_module, batch, max_samples=MAX_SAMPLES)
     # Several networks in a row, as in a GAN, have no one signal.
-    if len(trainer.optimizers) > 1:
+    if callable(inputs) and len(trainer.optimizers) > 1:
         return None
     try:
         blocks = _blocks_or_body(network, inputs)
