@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lightning_tricks.callbacks.base import Stateful
 from lightning_tricks.callbacks.steps import StepWatcher
+from lightning_tricks.core.ranks import from_all_ranks
 from lightning_tricks.reporting import publish_figure
 from lightning_tricks.reporting.metric_history import MetricHistory
 from lightning_tricks.reporting.metric_names import panel_and_curve
@@ -144,11 +145,22 @@ class LearningCurves(StepWatcher, Stateful):
             self._seen |= {name: self._logged[name] for name in others}
         self._catch_up()
         self._fetch()
+        self._average_over_ranks(trainer)
         self._logged = trainer.callback_metrics
         # Once more afterwards, for what the module logs in its own hook.
         self._read_late = partial(self._read_epoch, trainer.current_epoch + 1)
         self._read_late()
         self._redraw_if_due(trainer)
+
+    def _average_over_ranks(self, trainer: Trainer) -> None:
+        """Join the epoch's means of values by step, which are seldom logged with `sync_dist`."""
+        epoch = trainer.current_epoch + 1
+        names = [name for name in self._record.batch_counts if epoch in self.history[name]]
+        own = {name: self.history[name][epoch] for name in names}
+        ranks = from_all_ranks(own, trainer.world_size)
+        for name in names:
+            values = [means[name] for means in ranks if name in means]
+            self.history[name][epoch] = sum(values) / len(values)
 
     def _read_epoch(self, epoch: int) -> None:
         fresh = self._fresh()
