@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.utils._pytree import tree_map
 
 from lightning_tricks.core.preserve import shadowed
-from lightning_tricks.optim.ensembling import mix_log_probabilities
+from lightning_tricks.optim.ensembling import combine
+from lightning_tricks.optim.output_kinds import Reading
+from lightning_tricks.optim.outputs import join_outputs
 
 
 class NoEnsembleError(ValueError):
@@ -48,27 +49,15 @@ def can_ensemble(module: nn.Module) -> bool:
     return getattr(module, "ensemble_part", "") is not None
 
 
-def _same(first: Any, second: Any) -> bool:
-    if isinstance(first, Tensor):
-        return first.equal(second)
-    # Other objects, such as a transformer's cache, are the first member's.
-    return not isinstance(first, int | float | str) or first == second
-
-
 def combined(outputs: Sequence[Any], logits: bool, shares: Tensor) -> Any:
     """Mix the probabilities of logits, and average anything else as it is."""
 
-    def combine(*leaves: Any) -> Any:
-        if not (isinstance(leaves[0], Tensor) and leaves[0].is_floating_point()):
-            if not all(_same(leaves[0], leaf) for leaf in leaves):
-                raise NoEnsembleError("An ensemble averages floats, and forward returns others.")
-            return leaves[0]
-        stacked = torch.stack(leaves).float()
-        if logits:
-            return mix_log_probabilities(stacked.log_softmax(2), shares.to(stacked))
-        return (stacked * shares.to(stacked).view(-1, *[1] * leaves[0].ndim)).sum(0)
+    def stack(tensors: list[Tensor]) -> Tensor:
+        if not tensors[0].is_floating_point():
+            raise NoEnsembleError("An ensemble averages floats, and forward returns whole numbers.")
+        return torch.stack(tensors)
 
-    return tree_map(combine, *outputs)
+    return combine(join_outputs(outputs, stack), Reading("logits" if logits else "values"), shares)
 
 
 class Ensembled:

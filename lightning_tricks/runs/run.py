@@ -1,9 +1,8 @@
 """A run, opened from its folder or from any checkpoint."""
 
-import copy
 import re
 from collections.abc import Callable, Collection, Generator, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,7 +16,6 @@ from lightning_tricks.callbacks.rehearsal import rehearse
 from lightning_tricks.callbacks.replay import training_batches
 from lightning_tricks.core.finite import finite_names, first_non_finite
 from lightning_tricks.core.hardware import AUTOCAST, autocast, preferred_precision
-from lightning_tricks.core.names import plain_name
 from lightning_tricks.core.namespaces import provides_loader
 from lightning_tricks.core.preserve import preserved_rng
 from lightning_tricks.runs.building import StoredBuilder
@@ -29,16 +27,19 @@ from lightning_tricks.runs.weight_sets import (
     STORED,
     Weights,
     WeightSet,
+    from_history,
+    history_sweep,
     served_name,
     soup_of,
     weight_sets,
 )
 from lightning_tricks.storage.checkpoints import Checkpoint
 from lightning_tricks.storage.described import Described
+from lightning_tricks.storage.formats import weight_records
 from lightning_tricks.storage.paths import PathLike
 from lightning_tricks.storage.run_folder import RunFolder
 from lightning_tricks.storage.trust import Trust
-from lightning_tricks.storage.weight_files import require_fit
+from lightning_tricks.storage.weight_files import put_weights, require_fit
 
 SWAG_SAMPLES = 30
 
@@ -122,37 +123,13 @@ class Run:
 
     def _restore_model(self) -> dict[str, Any]:
         """Load the checkpoint as Lightning would, and return the weights that it serves."""
-        model = self.model
-        content = self.checkpoint.content | {"state_dict": copy.copy(self.checkpoint.weights)}
         if unopened := self.checkpoint.unopened:
             rank_zero_warn(f"The pickled objects under {', '.join(unopened)} were left unread.")
-        model.configure_model()
-        if (
-            not list(model.parameters())
-            or self.checkpoint.weights.keys() - model.state_dict().keys()
-        ):
-            self._add_layers_of_setup()
-        self._must_be_finite = finite_names(model)
-        model.on_load_checkpoint(content)
-        served = content["state_dict"]
-        require_fit(model.state_dict(), served, self.checkpoint.path, model.strict_loading)
-        self._load_state(served)
-        self._require_finite(served_name(self.checkpoint))
-        model.eval()
+        self._must_be_finite = finite_names(self.model)
+        served = self.checkpoint.restore_module(self.model)
+        self._require_finite(self.served)
+        self.model.eval()
         return served
-
-    def _add_layers_of_setup(self) -> None:
-        # A `setup` that needs a Trainer leaves layers out, which the next check names.
-        with suppress(RuntimeError):
-            self.model.setup("validate")
-
-    def _load_state(self, state: dict[str, Any]) -> None:
-        # A compiled submodule has another level in its names.
-        keys = {plain_name(key): key for key in self.model.state_dict()}
-        renamed = {keys.get(plain_name(key), key): value for key, value in state.items()}
-        self.model.load_state_dict(
-            state if renamed.keys() == state.keys() else renamed, strict=False
-        )
 
     def _require_finite(self, name: str) -> None:
         if spoilt := first_non_finite(self.model, self._must_be_finite):
@@ -200,7 +177,14 @@ class Run:
         return list({**self.recorded(), **self.recipes})
 
     def recorded(self) -> dict[str, list[Weights]]:
-        return weight_sets(self.checkpoint, self.model, self.swag_samples)
+        """Return the members of each set of weights that training left, by its name."""
+        return weight_sets(self.checkpoint, self.model, self.swag_samples) | self._sweep
+
+    @cached_property
+    def _sweep(self) -> dict[str, list[Weights]]:
+        taken = weight_records(self.checkpoint.content)
+        sweep = history_sweep(self.checkpoint, self.model)
+        return {name: [weights] for name, weights in sweep.items() if name not in taken}
 
     @cached_property
     def recipes(self) -> dict[str, Recipe]:
@@ -213,10 +197,15 @@ class Run:
         }
 
     def weight_set(self, name: str) -> WeightSet:
-        """Find a set of weights by its name, or by its kind: `swa` finds the only `SWA(...)`."""
+        """Find a set of weights by its name, or by its kind: `swa` finds the only `SWA(...)`.
+
+        A run with `AverageHistory` also takes any `EMA(decay=...)` and `SWA(start=...)`.
+        """
         recorded = self.recorded()
         alike = [
-            full for full in recorded if re.fullmatch(rf"(?i){re.escape(name)}(\([^()]*\))?", full)
+            full
+            for full in recorded.keys() - self._sweep.keys()
+            if re.fullmatch(rf"(?i){re.escape(name)}(\([^()]*\))?", full)
         ]
         if name not in recorded and len(alike) == 1:
             name = alike[0]
@@ -224,6 +213,8 @@ class Run:
             return WeightSet(name, recorded[name])
         if name in self.recipes:
             return self._cooked(name, self.recipes[name])
+        if rebuilt := from_history(self.checkpoint, self.model, name):
+            return WeightSet(name, [rebuilt])
         reason = ""
         if name == RAW and self.served == STORED:
             reason = " It holds only weights, and does not say whether they are an average."
@@ -312,7 +303,7 @@ class Run:
         recalibrate = getattr(self.model, "recalibrate", None) if weights.load else None
 
         def work(trainer: Trainer | None = None) -> None:
-            self._load_state(self._served)
+            put_weights(self.model, self._served)
             if weights.load:
                 weights.load(self.model)
             if trainer and recalibrate:

@@ -1,5 +1,6 @@
 """The sets of weights that a checkpoint holds or points to."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from lightning_tricks.callbacks.averaging.snapshots import find_member
 from lightning_tricks.callbacks.averaging.stored import StoredAverage
+from lightning_tricks.callbacks.averaging.stored_history import StoredHistory
 from lightning_tricks.core.names import plain_name
 from lightning_tricks.optim.weight_store import WeightStore
 from lightning_tricks.runs.ensembling import can_ensemble
@@ -22,6 +24,11 @@ RAW = "raw"
 #: The weights of a file that does not say whether they are raw or averaged.
 STORED = "stored"
 SAMPLES = ", samples"
+HISTORY_NAME = re.compile(
+    r"EMA\(decay=(?P<decay>\d*\.?\d+)(, warmup=False)?\)"
+    r"|SWA\(start=(?P<start>\d*\.?\d+)(, every=1)?\)"
+)
+MAX_HISTORY_STEPS = 10**8
 #: Where Lightning's own `WeightAveraging` keeps the raw weights.
 LIGHTNINGS_RAW_KEY = "current_model_state"
 
@@ -98,6 +105,43 @@ def _averages(
     needs_data = average.needs_training_data(model, sampled=True)
     drawn = [Weights(partial(_load_sample, average, seed), needs_data) for seed in range(samples)]
     return {label: [mean], label + SAMPLES: drawn}
+
+
+def _history(checkpoint: Checkpoint) -> StoredHistory | None:
+    for state in weight_records(checkpoint.content).values():
+        if state["kind"] == "AverageHistory" and state["count"]:
+            if state["count"] > MAX_HISTORY_STEPS:
+                raise ValueError(
+                    f"{checkpoint.path} has a history of over {MAX_HISTORY_STEPS:,} steps."
+                )
+            return StoredHistory(state, checkpoint.path)
+    return None
+
+
+def _rebuilt(history: StoredHistory, model: LightningModule, way: str, value: float) -> Weights:
+    """Return an average of the history. It is worked out when it is loaded."""
+    outline = StoredAverage(history.state | {"stale": True, "recompute": True})
+    return Weights(
+        lambda module: getattr(history, way)(value).load(module), outline.needs_training_data(model)
+    )
+
+
+def history_sweep(checkpoint: Checkpoint, model: LightningModule) -> dict[str, Weights]:
+    """Return the usual averages that an `AverageHistory` can rebuild, by their label."""
+    if (history := _history(checkpoint)) is None:
+        return {}
+    return {label: _rebuilt(history, model, *choice) for label, choice in history.choices().items()}
+
+
+def from_history(checkpoint: Checkpoint, model: LightningModule, name: str) -> Weights | None:
+    """Return the average that a name such as `EMA(decay=0.98)` asks of the history, if any."""
+    match = HISTORY_NAME.fullmatch(name)
+    if match is None or (history := _history(checkpoint)) is None:
+        return None
+    if match["decay"]:
+        return _rebuilt(history, model, "ema", float(match["decay"]))
+    start = int(match["start"]) if match["start"].isdecimal() else float(match["start"])
+    return _rebuilt(history, model, "swa", start)
 
 
 def soup_of(states: Sequence[dict[str, Any]], model: LightningModule) -> Weights:

@@ -1,8 +1,9 @@
 """A checkpoint file: the one way to open it, and what it says of its run."""
 
+import copy
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -25,6 +26,7 @@ from lightning_tricks.storage.run_folder import RunFolder
 from lightning_tricks.storage.specs import UNSAVED
 from lightning_tricks.storage.torch_files import Unopened, leaves, read_torch_file
 from lightning_tricks.storage.trust import Trust
+from lightning_tricks.storage.weight_files import put_weights, require_fit
 
 Config = dict[str, Any]
 MAPPINGS = "state_dict", "callbacks", CONFIG_KEY, CLASSES_KEY
@@ -146,6 +148,20 @@ class Checkpoint:
             return []
         names = self.content.get(ARGUMENT_KEYS[section], {}).get(UNSAVED)
         return [str(name) for name in names] if isinstance(names, list) else []
+
+    def restore_module(self, module: Any, strict: bool = True) -> dict[str, Any]:
+        """Load a LightningModule as Lightning would, and return the weights that it got."""
+        content = self.content | {"state_dict": copy.copy(self.weights)}
+        module.configure_model()
+        if self.weights.keys() - module.state_dict().keys():
+            # A `setup` that needs a Trainer leaves its layers out, which the check below names.
+            with suppress(RuntimeError):
+                module.setup("validate")
+        module.on_load_checkpoint(content)
+        weights = content["state_dict"]
+        require_fit(module.state_dict(), weights, self.path, strict and module.strict_loading)
+        put_weights(module, weights)
+        return weights
 
     def restore_data(self, data: Any) -> None:
         """Give a DataModule its state, which Lightning files under the name of its class."""

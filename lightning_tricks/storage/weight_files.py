@@ -59,6 +59,14 @@ def require_fit(
             )
 
 
+def put_weights(module: nn.Module, weights: Mapping[str, Any]) -> None:
+    """Load those of a module's weights that are given, whether or not its parts are compiled."""
+    keys = {plain_name(key): key for key in module.state_dict()}
+    renamed = {keys.get(plain_name(key), key): value for key, value in weights.items()}
+    # The original also has the versions of the layers.
+    module.load_state_dict(weights if renamed.keys() == weights.keys() else renamed, strict=False)
+
+
 def _shape(value: Any) -> tuple[int, ...] | None:
     known = isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
     return tuple(value.shape) if known else None

@@ -27,7 +27,6 @@ from lightning_tricks.storage.formats import (
 )
 from lightning_tricks.storage.paths import PathLike
 from lightning_tricks.storage.specs import UNSAVED, class_path
-from lightning_tricks.storage.weight_files import require_fit
 from lightning_tricks.tasks.evaluation_loop import EvaluationLoop
 
 Interval = Literal["step", "epoch"]
@@ -69,11 +68,7 @@ class Task(Described, EvaluationLoop):
         """
         checkpoint = Checkpoint.read(checkpoint_path)
         module = cls.rebuilt(checkpoint, trust, kwargs)
-        module.configure_model()
-        module.on_load_checkpoint(checkpoint.content)
-        strict = strict and module.strict_loading
-        require_fit(module.state_dict(), checkpoint.weights, checkpoint.path, strict)
-        module.load_state_dict(checkpoint.weights, strict)
+        checkpoint.restore_module(module, strict)
         return module.to(map_location) if map_location else module
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

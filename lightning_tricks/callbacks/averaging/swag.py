@@ -12,12 +12,13 @@ from lightning_tricks.callbacks.averaging.starting import AverageStart
 from lightning_tricks.callbacks.averaging.stored import StoredAverage
 from lightning_tricks.callbacks.averaging.swa import SWA
 from lightning_tricks.callbacks.replay import training_loader
-from lightning_tricks.core.names import Patterns, plain_name
+from lightning_tricks.core.names import Patterns
 from lightning_tricks.optim.averaging import add_to_variance_, remove_from_variance_
 from lightning_tricks.optim.output_kinds import Kind, kind_of_loss
-from lightning_tricks.storage.formats import PRECISION_KEY, displaced_weights, weight_records
-from lightning_tricks.storage.paths import PathLike, as_path
-from lightning_tricks.storage.weight_files import read_file
+from lightning_tricks.optim.weight_store import WeightStore
+from lightning_tricks.storage.checkpoints import Checkpoint
+from lightning_tricks.storage.formats import displaced_weights, weight_records
+from lightning_tricks.storage.paths import PathLike
 
 
 class SWAG(SWA):
@@ -137,13 +138,15 @@ class SWAG(SWA):
         """Load a checkpoint's weights into a module, and return the Gaussian that it holds.
 
         Args:
-            path: A checkpoint of a run with SWAG that is not weights-only.
+            path: A run with SWAG, or a checkpoint of it that is not weights-only.
             pl_module: A module like the one that was trained, on the device to predict on.
             data: The training loader or DataModule. Only BatchNorm needs it.
             label: Which SWAG, such as `SWAG(start=0.75)`, if the run had several.
         """
-        checkpoint = read_file(as_path(path))
-        records = {name: StoredAverage(state) for name, state in weight_records(checkpoint).items()}
+        checkpoint = Checkpoint.read(path)
+        records = {
+            name: StoredAverage(state) for name, state in weight_records(checkpoint.content).items()
+        }
         found = [name for name, stored in records.items() if stored.is_posterior]
         wanted = [name for name in found if label in (None, name)]
         if len(wanted) != 1:
@@ -152,13 +155,10 @@ class SWAG(SWA):
                 "that is not weights-only; label= picks among several."
             )
         stored = records[wanted[0]]
-        keys = {plain_name(key): key for key in pl_module.state_dict()}
-        saved = {plain_name(key): value for key, value in checkpoint["state_dict"].items()}
+        checkpoint.restore_module(pl_module)
         if not stored.is_served:
-            saved |= displaced_weights(checkpoint)
-        weights = {keys.get(name, name): value for name, value in saved.items()}
-        pl_module.load_state_dict(weights, strict=pl_module.strict_loading)
-        return Posterior(stored, pl_module, checkpoint.get(PRECISION_KEY, "32-true"), data)
+            WeightStore(pl_module).write(displaced_weights(checkpoint.content))
+        return Posterior(stored, pl_module, checkpoint.precision or "32-true", data)
 
     def sample(self, generator: torch.Generator | None = None) -> dict[str, Tensor]:
         """Draw the covered parameters, by name. Sharded ranks need equally seeded generators."""

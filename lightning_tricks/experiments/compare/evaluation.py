@@ -98,7 +98,7 @@ class _Collector(Callback):
                 columns = list(member(batch))
             if self.run.ensemble:
                 logits = torch.stack(self.run.ensemble.outputs, 1)
-                columns.append(logits.float().log_softmax(2))
+                columns.append(logits.float().log_softmax(-1))
             self.columns.append([column.cpu() for column in columns])
 
     on_test_batch_start = on_validation_batch_start
