@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from lightning_tricks import Run
 from lightning_tricks.cli import main
 from lightning_tricks.tasks import Classifier
 from tests.fixtures import FOLDERS, some_logits
@@ -27,6 +28,10 @@ def test_an_old_checkpoint_scores_as_it_did_and_resumes(folder, name):
     if name == "classifier":
         main(["compare", str(path), "--swag_samples=2"])
         assert len(json.loads(Path("old/compare.json").read_text())["rows"]) == 7
+    main(["export", f"--ckpt_path={path}", "--output=slim.ckpt"])
+    stored = torch.load(path)["state_dict"]
+    for key, parameter in Run.open("slim.ckpt").model.named_parameters():
+        assert parameter.equal(stored[key])
     main(
         ["fit", f"--ckpt_path={path}", "--trainer.max_epochs=4", "--trainer.default_root_dir=more"]
     )

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -13,13 +13,11 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
 from lightning_tricks.analysis.running import Inputs
-from lightning_tricks.callbacks.before_step import parameters_of
+from lightning_tricks.callbacks.disarming import ReadOnlyParameters, without_traces
 from lightning_tricks.core import shards
 from lightning_tricks.core.names import select_modules
 from lightning_tricks.core.preserve import (
-    preserved_attributes,
     preserved_buffers_and_modes,
-    preserved_rng,
 )
 
 
@@ -92,35 +90,18 @@ def dry_run(trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
     def leave(*args: Any, **kwargs: Any) -> None:
         raise _ForwardDoneError
 
-    def leave_after_closure(closure: Callable[[], Any] | None = None, **kwargs: Any) -> None:
-        if closure:
-            closure()
-        leave()
-
-    wrapped = pl_module.optimizers()
-    optimizers = [*trainer.optimizers, *(wrapped if isinstance(wrapped, list) else [wrapped])]
-    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-    optimized = {p for optimizer in trainer.optimizers for p in parameters_of(optimizer)}
     takes_index = len(inspect.signature(pl_module.training_step).parameters) > 1
     with ExitStack() as undo:
-        undo.enter_context(preserved_rng(pl_module.device))
         undo.enter_context(preserved_buffers_and_modes(pl_module))
-        undo.enter_context(preserved_attributes(pl_module.modules(), tensors=True))
-        undo.enter_context(preserved_attributes([*optimizers, *schedulers]))
+        undo.enter_context(without_traces(trainer, pl_module, leave))
+        undo.enter_context(ReadOnlyParameters(pl_module))
         for parameter in pl_module.parameters():
             undo.callback(setattr, parameter, "grad", parameter.grad)
             undo.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.grad = None
-            # The step may move a teacher in place.
-            if parameter not in optimized or not parameter.requires_grad:
-                values = shards.local(parameter)
-                undo.callback(values.data.copy_, values.to("cpu", copy=True))
         undo.callback(shards.reshard, pl_module)
 
         vars(pl_module).update(log=_ignore, log_dict=_ignore, manual_backward=leave)
-        for optimizer in optimizers:
-            vars(optimizer).update(step=leave_after_closure)
-        undo.enter_context(torch.compiler.set_stance("force_eager"))
         # A gradient penalty needs a graph.
         undo.enter_context(torch.enable_grad())
         undo.enter_context(trainer.precision_plugin.train_step_context())

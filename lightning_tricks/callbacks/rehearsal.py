@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 import lightning.pytorch
@@ -13,7 +13,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_tricks.callbacks.base import Callback
 from lightning_tricks.core.namespaces import LIGHTNING_PACKAGES, has_class
-from lightning_tricks.core.preserve import preserved_rng, seed_generators
+from lightning_tricks.core.preserve import preserved_rng, seed_generators, shadowed
 
 
 class _DoneError(Exception):
@@ -80,14 +80,9 @@ def quiet_trainer(pl_module: LightningModule, precision: Any, **options: Any) ->
     )
 
 
-@contextmanager
-def without_own_callbacks(pl_module: LightningModule) -> Iterator[None]:
+def without_own_callbacks(pl_module: LightningModule) -> AbstractContextManager[None]:
     """Keep a module's `configure_callbacks` from adding any to a Trainer."""
-    vars(pl_module)["configure_callbacks"] = list
-    try:
-        yield
-    finally:
-        del vars(pl_module)["configure_callbacks"]
+    return shadowed(pl_module, configure_callbacks=list)
 
 
 @contextmanager

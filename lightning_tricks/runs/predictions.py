@@ -1,16 +1,21 @@
 """Writing a model's answers: as the module says, or else whatever its `predict_step` returns."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import move_data_to_device
+from lightning_utilities import apply_to_collection
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from lightning_tricks.core.namespaces import provides_loader
+from lightning_tricks.core.preserve import shadowed
 from lightning_tricks.runs.outputs import make_way, refuse_precious, require_free
+from lightning_tricks.runs.prepared_data import Batches
 from lightning_tricks.storage.files import write_csv
 from lightning_tricks.storage.paths import as_path
 from lightning_tricks.storage.torch_files import write_torch_file
@@ -104,10 +109,21 @@ def predict(
         require_free(written)
         callbacks.insert(0, _MakingWay(written))
     trainer.callbacks.extend(callbacks)  # type: ignore[attr-defined]
-    trainer.predict(
-        model, **inputs, return_predictions=False, ckpt_path=ckpt_path, weights_only=True
-    )
+    with _loaders_left_alone(data if provides_loader(data, "predict") else model):
+        trainer.predict(
+            model, **inputs, return_predictions=False, ckpt_path=ckpt_path, weights_only=True
+        )
     return written
+
+
+def _loaders_left_alone(owner: Any) -> AbstractContextManager[None]:
+    """Keep Lightning from remaking a user's loaders, which fails on `DataLoader(dataset, 64)`."""
+    if not provides_loader(owner, "predict"):
+        return nullcontext()
+    hook = owner.predict_dataloader
+    return shadowed(
+        owner, predict_dataloader=lambda: apply_to_collection(hook(), DataLoader, Batches)
+    )
 
 
 def _inputs(

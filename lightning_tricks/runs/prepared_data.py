@@ -12,6 +12,19 @@ from lightning_tricks.core.preserve import preserved_rng, shadowed
 from lightning_tricks.storage.described import Described
 
 
+class Batches:
+    """Batches that a Trainer takes as they are. It remakes a DataLoader, and a list is several."""
+
+    def __init__(self, batches: Any) -> None:
+        self.batches = batches
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.batches)
+
+
 class PreparedData:
     """Keeps each new Trainer from calling `setup` again, where a `random_split` would be redrawn.
 

@@ -34,6 +34,16 @@ from lightning_tricks.tasks.task import KNOWN_NETWORKS, Interval, Task
 PREPROCESSING_IMAGES, MAX_KEPT_VALUES = 4096, 2**25
 
 
+def suits_channels_last(network: nn.Module) -> bool:
+    # On AVX2, oneDNN's backward pass writes past its buffer for these in channels-last layout.
+    has_narrow_shortcut = any(
+        1 < layer.in_channels < 8 and layer.kernel_size == (1, 1) and max(layer.stride) > 1
+        for layer in network.modules()
+        if isinstance(layer, nn.Conv2d)
+    )
+    return type(network).__module__.startswith(KNOWN_NETWORKS) and not has_narrow_shortcut
+
+
 def kept_count(images: Tensor, count: int) -> int:
     """Return so many or, if these images are large, fewer."""
     return max(1, min(count, MAX_KEPT_VALUES // images[0].numel()))
@@ -71,7 +81,7 @@ class Classifier(Task):
         preprocess: `MeanImage` or `Whitening`, fitted to training images before the first step.
         weights: A checkpoint or safetensors file to start from, with any class count.
         channels_last: Use the faster memory layout. By default it is on for the networks of this
-            library, timm and torchvision.
+            library, timm and torchvision, unless a strided 1x1 convolution has under 8 inputs.
     """
 
     monitor = "val/accuracy"
@@ -101,7 +111,7 @@ class Classifier(Task):
         if weights is not None:
             rank_zero_info(start_classifier_from(network, Path(weights).expanduser()))
         if channels_last is None:
-            channels_last = type(network).__module__.startswith(KNOWN_NETWORKS)
+            channels_last = suits_channels_last(network)
         self.network, self.channels_last = network, channels_last
         if channels_last:
             for weight in filter(lambda parameter: parameter.ndim == 4, network.parameters()):

@@ -106,7 +106,7 @@ def test_pickled_hyperparameters_are_left_unread_and_missing_ones_are_not_guesse
 
 class Doubled(Classifier):
     def __init__(self, width=8, **kwargs):
-        super().__init__(MLP([width], image_shape=(1, 8, 8)), label_smoothing=0.1, **kwargs)
+        super().__init__(MLP((1, 8, 8), widths=[width]), label_smoothing=0.1, **kwargs)
 
     def forward(self, images):
         return 2 * super().forward(images)
@@ -135,7 +135,7 @@ def test_a_subclass_of_a_task_comes_back_as_itself(kind):
 def test_a_resume_in_python_continues_from_the_raw_weights(attached):
     def fit(callbacks, epochs, **options):
         torch.manual_seed(0)
-        module = Classifier(MLP([8], image_shape=(1, 8, 8)))
+        module = Classifier(MLP((1, 8, 8), widths=[8]))
         saver = pl.callbacks.ModelCheckpoint(f"{epochs}", "last", enable_version_counter=False)
         trainer = make_trainer(
             max_epochs=epochs, callbacks=[*callbacks, saver], enable_checkpointing=True

@@ -36,6 +36,8 @@ def validation_scores(trainer):
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
     trainer = make_trainer(devices=2, max_epochs=100, check_val_every_n_epoch=100)
-    trainer.fit(model(fit_anchors=True, multi_scale=(64, 64)), data(image_size=64))
+    trainer.fit(
+        model(fit_anchors=True, multi_scale=(64, 64)), data(image_size=64, augmentation=None)
+    )
     trainer.save_checkpoint("two.ckpt")
     torch.save(validation_scores(trainer), f"{trainer.global_rank}.pt")

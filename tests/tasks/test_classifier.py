@@ -161,3 +161,9 @@ def test_what_a_checkpoint_cannot_hold_is_asked_for():
             "model.ckpt", network=torchvision.models.squeezenet1_1()
         )
     torch.testing.assert_close(loaded.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize(("width", "expected"), [(4, False), (8, True)])
+def test_a_narrow_strided_shortcut_keeps_the_layout_in_which_its_backward_is_safe(width, expected):
+    network = NFResNet([1, 1], 4, widths=[width, 16], stem="small", stem_width=8)
+    assert Classifier(network).channels_last is expected

@@ -22,7 +22,7 @@ from lightning_tricks.core.namespaces import has_class
 from lightning_tricks.core.preserve import preserved_rng, seed_generators, shadowed
 from lightning_tricks.experiments.scored_runs import has_split
 from lightning_tricks.reporting.publish import publishing_nothing
-from lightning_tricks.runs.prepared_data import PreparedData
+from lightning_tricks.runs.prepared_data import Batches, PreparedData
 from lightning_tricks.runs.run import Run
 from lightning_tricks.storage.torch_files import leaves
 
@@ -189,20 +189,7 @@ class Evaluator:
                 return _by_samples(loader)
             batches = list(loader)
         count = min(FOLDS, len(batches))
-        return [_Batches(batches[fold::count]) for fold in range(count)] if count > 1 else []
-
-
-class _Batches:
-    """Lightning would take a plain list for several loaders."""
-
-    def __init__(self, batches: list[Any]) -> None:
-        self.batches = batches
-
-    def __len__(self) -> int:
-        return len(self.batches)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.batches)
+        return [Batches(batches[fold::count]) for fold in range(count)] if count > 1 else []
 
 
 def _has_plain_batches(loader: Any) -> bool:

@@ -82,7 +82,7 @@ def _initial_loss(loss: float, built: Built) -> Finding:
 
 def _signal(signal: SignalPropagation | None, figures: Path) -> Finding:
     if signal is None:
-        return Finding("ok", "signal", "Not measured: no network here takes one tensor.")
+        return Finding("ok", "signal", "Not measured: the network could not be run for it.")
     first, last = signal.variance[[0, -1]].tolist()
     text = f"The variance goes from {first:.3g} to {last:.3g} over {len(signal.names)} layer(s)."
     if not last <= EXPLODES * min(max(first, 1e-3), 10):
