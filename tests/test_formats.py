@@ -40,9 +40,7 @@ def test_an_old_checkpoint_scores_as_it_did_and_resumes(folder, name):
 
 def test_our_callbacks_states_carry_a_version_and_a_newer_format_is_refused():
     checkpoint = torch.load(FOLDERS[-1] / "classifier.ckpt")
-    states = [
-        state for key, state in checkpoint["callbacks"].items() if "ModelCheckpoint" not in key
-    ]
+    states = [state for key, state in checkpoint["callbacks"].items() if "Checkpoint{" not in key]
     assert len(states) >= 6
     assert all(state["version"] == len(FOLDERS) for state in states)
     torch.save(checkpoint | {"lightning_tricks_format": len(FOLDERS) + 1}, "new.ckpt")

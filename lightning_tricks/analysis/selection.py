@@ -61,6 +61,16 @@ def held_out_choice(goodness: Tensor) -> Tensor:
     return chosen
 
 
+def gain_of_choosing(values: Tensor, base: Tensor, sign: int, binary: bool = False) -> Difference:
+    """Return what picking the best of some rows of units gains on `base`, on held-out folds.
+
+    The folds' choices rest on each other's units, which can double the variance of the mean.
+    """
+    chosen = values.gather(0, held_out_choice(sign * values)[None])[0]
+    mean, low, high = paired_interval(chosen, base, binary)
+    return Difference(mean, mean - math.sqrt(2) * (mean - low), mean + math.sqrt(2) * (high - mean))
+
+
 def cross_fitted_mixture(members: Tensor, labels: Tensor) -> Tensor:
     """Mix each fold of the samples with weights that were fitted on the other folds."""
     mixed = torch.empty_like(members[0])

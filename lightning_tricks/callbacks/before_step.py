@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_tricks.callbacks.base import Callback
+from lightning_tricks.callbacks.steps import with_inner
 from lightning_tricks.core import shards
 from lightning_tricks.core.head import RunOrder, is_tied
 from lightning_tricks.core.names import plain_name
@@ -19,17 +20,6 @@ from lightning_tricks.core.names import plain_name
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _with_inner(optimizer: Optimizer) -> list[Optimizer]:
-    """Return an optimizer and those that it wraps, as SAM and Lookahead do."""
-    found = [optimizer]
-    for outer in found:
-        for value in vars(outer).values():
-            for item in value if isinstance(value, list | tuple) else [value]:
-                if isinstance(item, Optimizer) and item not in found:
-                    found.append(item)
-    return found
 
 
 class BeforeStep(Callback):
@@ -120,7 +110,7 @@ class _StepWatch:
         self._users: dict[Optimizer, set[Optimizer]] = {}
         self._hooks = []
         for optimizer in optimizers:
-            for stepper in _with_inner(optimizer):
+            for stepper in with_inner(optimizer):
                 # Some wrappers never call `Optimizer.__init__`, and have no place for hooks.
                 with suppress(AttributeError):
                     hook = partial(self._on_step, optimizer)

@@ -11,15 +11,25 @@ from lightning_tricks.callbacks.base import Callback, Stateful
 from lightning_tricks.core.namespaces import has_class
 
 
+def with_inner(optimizer: Optimizer) -> list[Optimizer]:
+    """Return an optimizer and those that it wraps, as SAM and Lookahead do."""
+    found = [optimizer]
+    for outer in found:
+        found += [inner for inner in _optimizers_of(outer) if inner not in found]
+    return found
+
+
+def _optimizers_of(owner: object) -> list[Optimizer]:
+    held = (value if isinstance(value, list | tuple) else [value] for value in vars(owner).values())
+    return list(
+        dict.fromkeys(item for items in held for item in items if isinstance(item, Optimizer))
+    )
+
+
 def all_optimizers(trainer: Trainer) -> list[Optimizer]:
-    """Return the Trainer's optimizers, the module's own, and those that they wrap, as SAM does."""
-    found = list(trainer.optimizers)
-    owners: list[object] = [trainer.lightning_module, *found]
-    while owners:
-        for value in vars(owners.pop()).values():
-            if isinstance(value, Optimizer) and value not in found:
-                found.append(value)
-                owners.append(value)
+    """Return the Trainer's optimizers, the module's own, and those that they wrap."""
+    outermost = [*trainer.optimizers, *_optimizers_of(trainer.lightning_module)]
+    found = dict.fromkeys(inner for optimizer in outermost for inner in with_inner(optimizer))
     return [optimizer for optimizer in found if not has_class(optimizer, "LightningOptimizer")]
 
 

@@ -95,7 +95,8 @@ class Run:
             trust: Packages whose classes the checkpoint may name, beside the known ones.
             root: Where the data is now, if it has moved.
         """
-        return cls._of(Checkpoint.read(path), model, data, trust, root)
+        # Training may go on, and replace the file.
+        return cls._of(Checkpoint.read(path, mapped=False), model, data, trust, root)
 
     @classmethod
     def _of(
@@ -125,6 +126,8 @@ class Run:
         """Load the checkpoint as Lightning would, and return the weights that it serves."""
         if unopened := self.checkpoint.unopened:
             rank_zero_warn(f"The pickled objects under {', '.join(unopened)} were left unread.")
+        if str(self.checkpoint.precision).startswith("64"):
+            self.model.double()
         self._must_be_finite = finite_names(self.model)
         served = self.checkpoint.restore_module(self.model)
         self._require_finite(self.served)
@@ -242,13 +245,10 @@ class Run:
 
     def _sibling(self, checkpoint: Checkpoint) -> "Run":
         """Open another run, in this one's module if that was given or has the same description."""
-        shares_module = self._trust is None or checkpoint.config.get(
-            "model"
-        ) == self.checkpoint.config.get("model")
+        is_alike = checkpoint.config.get("model") == self.checkpoint.config.get("model")
+        model = self.model if is_alike or self._trust is None else None
         with self.kept():
-            run = self._of(
-                checkpoint, self.model if shares_module else None, None, self._trust or (), None
-            )
+            run = self._of(checkpoint, model, None, self._trust or (), None)
         run.model.to(self.model.device)
         run.swag_samples = self.swag_samples
         run._make_data = lambda: self.data

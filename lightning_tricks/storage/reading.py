@@ -36,6 +36,7 @@ from lightning_tricks.storage.trust import Trust, is_functional, is_known, refus
 #: What a known package may supply where the argument's type does not say.
 PARTS = nn.Module, Optimizer, LRScheduler
 ARGUMENT_GROUPS = "init_args", "dict_kwargs"
+MAX_TRANSFORMED_SIDE = 8192
 
 
 class Text(str):
@@ -118,9 +119,11 @@ class Reader:
     def _check_size(self, target: Any, name: str, value: Any) -> None:
         sizes_tensors = not inspect.isclass(target) or issubclass(target, nn.Module)
         numbers = value if isinstance(value, list | tuple) else [value]
+        is_transform = target.__module__.startswith("torchvision.transforms.")
+        limit = MAX_TRANSFORMED_SIDE if is_transform else self.largest_size
         if sizes_tensors and "seed" not in name:
             for number in numbers:
-                if isinstance(number, int) and abs(number) > self.largest_size:
+                if isinstance(number, int) and abs(number) > limit:
                     raise ValueError(f"{name}={number} does not fit the tensors that it holds.")
 
     def _text(self, text: str, options: list[Any], default: Any) -> Reading:

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_tricks import Run, compare
-from lightning_tricks.analysis.selection import held_out_choice, paired_interval
+from lightning_tricks.analysis.selection import gain_of_choosing, paired_interval
 from lightning_tricks.callbacks import EMA, SWAG, AverageHistory
 from lightning_tricks.core.metrics import direction
 from lightning_tricks.deploy.onnx_files import onnx_session
@@ -101,10 +101,10 @@ def test_a_soup_is_the_mean_of_the_weights_and_a_greedy_one_leaves_out_a_bad_run
 
 def test_a_choice_among_equals_gains_nothing_on_held_out_folds():
     noise = torch.randn(400, 20, 100, generator=torch.Generator().manual_seed(0))
-    gains = [paired_interval(u.gather(0, held_out_choice(u)[None])[0], u[0]) for u in noise]
+    gains = [gain_of_choosing(units, units[0], 1) for units in noise]
     assert noise.mean(2).amax(1).mean() > 0.15
     assert abs(sum(gain.mean for gain in gains) / len(gains)) < 0.03
-    assert sum(gain.low > 0 for gain in gains) / len(gains) <= 0.07
+    assert sum(gain.low > 0 for gain in gains) / len(gains) <= 0.04
 
 
 def test_intervals_agree_with_scipy_and_few_samples_never_give_certainty():
@@ -131,7 +131,8 @@ def test_a_direction_comes_from_whole_words(name, expected):
 
 def test_every_row_can_be_deployed():
     tiny.fit(
-        "-c tricks/snapshots --trainer.callbacks.cycles 2 -c tricks/swag --trainer.callbacks.start 0",
+        "-c tricks/snapshots --trainer.callbacks.cycles 2 "
+        "-c tricks/swag --trainer.callbacks.start 0",
         epochs=3,
     )
     tiny.fit(f"--seed_everything 1 --model.weights {tiny.LAST}", epochs=1)
@@ -145,7 +146,7 @@ def test_every_row_can_be_deployed():
         loss = tiny.validated(f"--ckpt_path {folder} --use", row["name"])["val/loss"]
         # These two are fitted to the validation images, and so were scored fold by fold.
         is_fitted = row["name"].endswith(("weighted", "greedy soup"))
-        assert loss == pytest.approx(row["nll"], rel=0.1 if is_fitted else 1e-5)
+        assert loss == pytest.approx(row["nll"], rel=0.1 if is_fitted else 1e-5), row["name"]
         if row["name"].endswith(("weighted", "runs")):
             tiny.run(f"export --ckpt_path {folder} --output m.onnx --use", row["name"])
             (logits,) = onnx_session("m.onnx").run(None, {"images": images.numpy()})

@@ -143,7 +143,7 @@ class SWAG(SWA):
             data: The training loader or DataModule. Only BatchNorm needs it.
             label: Which SWAG, such as `SWAG(start=0.75)`, if the run had several.
         """
-        checkpoint = Checkpoint.read(path)
+        checkpoint = Checkpoint.read(path, mapped=False)
         records = {
             name: StoredAverage(state) for name, state in weight_records(checkpoint.content).items()
         }

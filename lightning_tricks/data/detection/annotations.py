@@ -94,6 +94,8 @@ def stated_size(height: Any, width: Any) -> Size | None:
 
 
 def check_size(path: str, limit: int) -> str:
+    if Path(path).exists() and not Path(path).is_file():
+        raise ValueError(f"{path} is not a plain file.")
     if Path(path).stat().st_size > limit:
         raise ValueError(f"{path} is past the limit of {limit:,} bytes for such a file.")
     return path

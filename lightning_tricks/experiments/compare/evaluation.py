@@ -65,10 +65,11 @@ class _Collector(Callback):
         self._latest: tuple[Any, Any] | None = None
 
     def remembering_forward(self, *args: Any, **kwargs: Any) -> Any:
-        inputs = [id(leaf) for leaf in leaves((args, kwargs))]
-        if self._latest is None or self._latest[0][0] != inputs:
-            # The arguments are kept, so that no others can take their ids.
-            self._latest = (inputs, args, kwargs), self._forward(*args, **kwargs)
+        if self._latest and _identities(self._latest[0]) == _identities((args, kwargs)):
+            return self._latest[1]
+        # An ensemble calls the module again for each member, and must get each one's answer.
+        with shadowed(self.run.model, forward=self._forward):
+            self._latest = (args, kwargs), self._forward(*args, **kwargs)
         return self._latest[1]
 
     def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
@@ -115,6 +116,10 @@ class _Collector(Callback):
             result.labels = joined[1]
             result.members = joined[2].transpose(0, 1) if len(joined) > 2 else None
         return result
+
+
+def _identities(arguments: Any) -> list[int]:
+    return [id(leaf) for leaf in leaves(arguments)]
 
 
 def _tensors(batch: Any) -> list[Tensor]:

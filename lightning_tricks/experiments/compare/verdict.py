@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lightning_tricks.analysis.selection import Difference, held_out_choice, paired_interval
+from lightning_tricks.analysis.selection import Difference, gain_of_choosing, paired_interval
 from lightning_tricks.experiments.compare.rows import Row, per_sample
 from lightning_tricks.experiments.compare.scoring import Scorer
 
@@ -83,14 +83,11 @@ def _held_out_gain(
 ) -> tuple[Difference | None, str]:
     binary = scorer.score == "accuracy"
     if scorer.score and len(scorer.splits) > 1:
-        values = [per_sample(row.passes["test"], scorer.score) for row in (best, base)]
-        return paired_interval(
-            values[0], values[1], binary
-        ), "on the test split, which had no part in the choice"
-    if base.units is None or len(base.units) < 2 or any(row.units is None for row in rows):
+        chosen, first = (per_sample(row.passes["test"], scorer.score) for row in (best, base))
+        gain = paired_interval(chosen, first, binary)
+        return gain, "on the test split, which had no part in the choice"
+    units = [row.units for row in rows if row.units is not None]
+    if base.units is None or len(base.units) < 2 or len(units) < len(rows):
         return None, ""
-    units = torch.stack([row.units for row in rows])  # type: ignore[misc]
-    chosen = units.gather(0, held_out_choice(scorer.sign * units)[None])[0]
-    return paired_interval(
-        chosen, base.units, binary
-    ), "with each fold scored by the choice of the others"
+    gain = gain_of_choosing(torch.stack(units), base.units, scorer.sign, binary)
+    return gain, "with each fold scored by the choice of the others"
