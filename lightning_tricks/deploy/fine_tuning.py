@@ -10,7 +10,7 @@ from lightning_tricks.deploy.darknet_files import read_darknet_weights
 from lightning_tricks.layers import CPConv2d
 from lightning_tricks.layers.yolo_head import CLASSES
 from lightning_tricks.networks import Darknet
-from lightning_tricks.storage.weight_files import read_weights
+from lightning_tricks.storage.weight_files import put_weights, read_weights, require_fit
 
 TORCH_SUFFIXES = (".ckpt", ".pt", ".pth", ".safetensors")
 
@@ -83,16 +83,9 @@ def _network_weights(path: Path) -> dict[str, Tensor]:
 
 
 def _require_same_names(saved: dict[str, Tensor], own: dict[str, Tensor], path: Path) -> None:
-    if odd := sorted(saved.keys() ^ own.keys()):
-        raise ValueError(f"{path} holds another network: only one of the two has {odd[0]}.")
+    require_fit(dict.fromkeys(own), dict.fromkeys(saved), path)
 
 
 def _load(network: nn.Module, saved: dict[str, Tensor], path: Path) -> None:
-    own = network.state_dict()
-    for name, tensor in saved.items():
-        if tensor.shape != own[name].shape:
-            raise ValueError(
-                f"{path} holds another network: {name} is {tuple(tensor.shape)} there and "
-                f"{tuple(own[name].shape)} here."
-            )
-    network.load_state_dict(saved, strict=False)
+    require_fit(network.state_dict(), saved, path, strict=False)
+    put_weights(network, saved)

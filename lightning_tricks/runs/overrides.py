@@ -1,6 +1,6 @@
 """Refusing a flag that a checkpoint would overrule."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -54,22 +54,26 @@ def refuse_overruled(
             raise overruled(flag, remedy)
         if (argument := ".".join(flag.split(".")[:2])).removeprefix("model.") in restored:
             raise overruled(argument)
-    if changed and (buffer := _changed_buffer(stored["model"], wanted["model"], builder)):
-        raise overruled(f"With {', '.join(changed)}, {buffer}")
+    if changed and (tensor := _changed_tensor(stored["model"], wanted["model"], builder, changed)):
+        raise overruled(f"With {', '.join(changed)}, {tensor}")
 
 
-def _changed_buffer(before: Config, after: Config, builder: StoredBuilder) -> str | None:
-    """Name a stored buffer that a change of the arguments sets, as YOLO's anchors are."""
+def _changed_tensor(
+    before: Config, after: Config, builder: StoredBuilder, flags: Collection[str]
+) -> str | None:
+    """Name a stored tensor that the flags set, such as YOLO's anchors or an initial weight."""
+    # Another flag, such as an activation, may change the initial weights and still have an effect.
+    initialises = any("init" in flag.rpartition(".")[2].split("_") for flag in flags)
 
-    def buffers(description: Config) -> dict[str, torch.Tensor]:
+    def tensors(description: Config) -> dict[str, torch.Tensor]:
         with preserved_rng(torch.device("cpu")):
             seed_generators(0)
             model: nn.Module = builder.section("model", description)
-        return {name: values for name, values in model.named_buffers() if name in saved}
+        named = [*model.named_buffers(), *(model.named_parameters() if initialises else ())]
+        return {name: values for name, values in named if name in builder.checkpoint.weights}
 
-    saved = builder.checkpoint.weights
-    old = buffers(before)
-    for name, values in buffers(after).items():
+    old = tensors(before)
+    for name, values in tensors(after).items():
         if name in old and values.shape == old[name].shape and not values.equal(old[name]):
             return name
     return None

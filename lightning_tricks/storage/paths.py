@@ -4,8 +4,6 @@ import os
 from pathlib import Path
 from typing import cast
 
-from upath import UPath
-
 PathLike = str | os.PathLike[str]
 
 
@@ -13,6 +11,9 @@ def as_path(path: PathLike) -> Path:
     """Return a local `Path`, or for a URL an object with the same methods."""
     text = str(path).removeprefix("file://")
     if "://" in text:
+        # `--help` should not wait for fsspec.
+        from upath import UPath
+
         return cast(Path, UPath(text))
     return Path(text).expanduser()
 

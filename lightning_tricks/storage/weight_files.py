@@ -51,7 +51,7 @@ def require_fit(
     there = {plain_name(name): _shape(value) for name, value in saved.items()}
     for name in [*here, *there]:
         shapes = there.get(name, "absent"), here.get(name, "absent")
-        excused = None in shapes or (not strict and "absent" in shapes)
+        excused = not strict if "absent" in shapes else "present" in shapes
         if shapes[0] != shapes[1] and not excused:
             raise ValueError(
                 f"{source} holds another network and does not fit this model: {name} is "
@@ -67,9 +67,9 @@ def put_weights(module: nn.Module, weights: Mapping[str, Any]) -> None:
     module.load_state_dict(weights if renamed.keys() == weights.keys() else renamed, strict=False)
 
 
-def _shape(value: Any) -> tuple[int, ...] | None:
+def _shape(value: Any) -> tuple[int, ...] | str:
     known = isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
-    return tuple(value.shape) if known else None
+    return tuple(value.shape) if known else "present"
 
 
 def load_weights(network: nn.Module, weights: Mapping[str, Tensor], source: str) -> None:

@@ -209,6 +209,9 @@ class Detector(Task):
     ) -> list[Callback]:
         return [Freezing(), DetectionWriter(files, output, data, pictures)]
 
+    def restored_arguments(self, training: bool) -> list[str]:
+        return [*super().restored_arguments(training), "fit_anchors", "backbone_only"]
+
     def exported(self, data: Any) -> Exported:
         return detector_export(self, data)
 

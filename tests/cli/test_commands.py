@@ -216,6 +216,8 @@ def test_a_flag_that_cannot_take_effect_is_refused(photos):
     run(f"fit {PHOTOS}")
     with pytest.raises(SystemExit, match=r"model\.optimizer differs"):
         run(f"fit --ckpt_path {LAST} --model.optimizer.lr 0.5")
+    with pytest.raises(SystemExit, match=r"skip_gain.*would overrule"):
+        run(f"validate --ckpt_path {LAST} --model.network.skip_init 0.5")
     with pytest.raises(SystemExit, match="does not fit this model"):
         run(f"validate --ckpt_path {LAST} --model.network.stem_width 4")
 

@@ -100,10 +100,10 @@ def test_a_detector_goes_to_darknet_and_from_there_to_onnx_and_a_checkpoint():
         rtol=1e-3,
     )
     assert metadata["classes"] == ["ant", "bée", "cat"]
-    main(["predict", "--ckpt_path=d.ckpt", "--input=set/val"])
-    assert {
-        row["category_name"] for row in json.loads(Path("predictions.json").read_text())
-    } <= set(metadata["classes"])
+    main(["predict", "--ckpt_path=d.ckpt", "--input=set/val", "--model.score_threshold=0.0"])
+    named = {row["category_name"] for row in json.loads(Path("predictions.json").read_text())}
+    assert named
+    assert named <= set(metadata["classes"])
     with pytest.raises(SystemExit, match="would overwrite"):
         export(f"{source} --output d.weights")
 

@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 
 import pytest
+import wandb
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
@@ -111,3 +112,10 @@ def test_the_sweeps_command_runs_and_logs_its_metric():
     ]
     main([*sweep["command"][1:-1], *chosen, "--trainer.max_steps=2"])
     assert sweep["metric"]["name"] in runs()[0].keys
+
+
+def test_the_saved_id_is_that_of_the_run_which_a_sweep_made():
+    # An agent's run is open before the logger asks for one.
+    wandb.init(id="bysweep")
+    main(["fit", *flags("classifier", f"{WANDB} --trainer.max_epochs 1")])
+    assert Path("runs/nf_resnet-digits/version_0/wandb_id").read_text() == "bysweep"
