@@ -54,7 +54,8 @@ def test_each_row_scores_what_a_run_of_that_trick_alone_reports():
     assert split == "val"
     assert rows["raw"]["nll"] == pytest.approx(raw, abs=1e-5)
     assert rows["EMA(decay=0.999)"]["nll"] == pytest.approx(ema, abs=1e-5)
-    assert rows["SWA(start=0.75)"]["nll"] == pytest.approx(swa, abs=1e-5)
+    # Its statistics are recomputed from another shuffle.
+    assert rows["SWA(start=0.75)"]["nll"] == pytest.approx(swa, rel=0.005)
     assert rows["SnapshotEnsemble"]["nll"] == pytest.approx(
         torch.nn.functional.nll_loss(mixed, labels).item(), abs=1e-5
     )

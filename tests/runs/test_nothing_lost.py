@@ -258,9 +258,7 @@ def test_a_remote_folder_takes_everything_that_a_run_writes(bucket):
 
 def test_so_does_it_for_a_study(bucket):
     tiny.write_config(epochs=1)
-    run(
-        f"ablate -c tiny.yaml --seeds 2 --variant tricks/history --trainer.default_root_dir {bucket}"
-    )
+    run("ablate -c tiny.yaml --seeds 2 --variant tricks/history --trainer.default_root_dir", bucket)
     names = {path.rpartition("/")[2] for path in fsspec.filesystem("memory").find(bucket)}
     assert {"ablation.json", "ablation.png", "outcome.json", "sum_000000001.safetensors"} < names
     assert tiny.listed() == ["tiny.yaml"]
