@@ -3,6 +3,7 @@
 import hashlib
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,9 +25,11 @@ from lightning_tricks.runs.folders import (
     requeued_checkpoint,
     run_of,
 )
-from lightning_tricks.runs.inheriting import SECTION_TYPES, Inheritance, inherit
+from lightning_tricks.runs.inheriting import SECTION_TYPES, Inheritance, inherit, warn_of_left_out
 from lightning_tricks.runs.launch import Launch
+from lightning_tricks.runs.outward import parted
 from lightning_tricks.runs.overrides import changes, refuse_overruled
+from lightning_tricks.runs.preparation import refusing_unknown_split
 from lightning_tricks.storage.checkpoints import Checkpoint, Config
 from lightning_tricks.storage.reading import unmarked
 from lightning_tricks.storage.run_folder import RunFolder
@@ -68,6 +71,7 @@ class Request:
     stored: Config = field(default_factory=dict)
     trust: Trust = field(default_factory=Trust)
     folder: RunFolder | None = None
+    is_seed_known: bool = field(default=True, init=False)
 
     @property
     def mark(self) -> str | None:
@@ -76,8 +80,13 @@ class Request:
     def launch(self, cache: DataCache | None = None) -> Launch:
         """Seed the generators, and build the model and the data."""
         config = self.config
+        if "model" not in config and self.checkpoint:
+            raise ValueError(
+                f"{self.checkpoint.path} does not say what it holds. Give --model or --config."
+            )
         if "model" not in config:
             raise ValueError("Name a model, with --config or --model, or give a --ckpt_path.")
+        self.is_seed_known = config["seed_everything"] is not True
         if (seed := config["seed_everything"]) is not False:
             config["seed_everything"] = seed_everything(
                 None if seed is True else seed, workers=True
@@ -113,6 +122,11 @@ class Request:
                 raise ValueError(
                     f"--{flag} has no effect: it must be {value} to fit the data. Leave it out."
                 )
+
+    def guarded_split(self, data: Any) -> AbstractContextManager[None]:
+        """Refuse data that splits at random, where the checkpoint's seed is unknown."""
+        is_unknown = self.checkpoint and not self.is_seed_known and self.parser.command != "predict"
+        return refusing_unknown_split(data) if is_unknown else nullcontext()
 
     def claim_folder(self) -> RunFolder | None:
         """Return the folder that the command writes to, if it has one."""
@@ -199,6 +213,8 @@ def _over_checkpoint(
         sys.exit()
     # The stored names were checked above, and the others are the user's.
     trust = Trust.of(names=names_in(merged) | set(named_classes(args)))
+    given_again = parted(config, trust).outward
+    warn_of_left_out(checkpoint, [flag for flag in heir.left_out if flag not in given_again])
     return Request(parser, config, args, options, checkpoint, stored, trust, folder)
 
 

@@ -25,7 +25,7 @@ def fit(args: Sequence[str], started: float) -> None:
     request = resumed_after_requeue(read_request("fit", args))
     launch = replace(request.launch(), started=started)
     folder = request.claim_folder()
-    with launch.trainer(folder, mark=request.mark) as trainer:
+    with launch.trainer(folder, mark=request.mark) as trainer, request.guarded_split(launch.data):
         launch.fit(trainer)
     if folder and trainer.is_global_zero and folder.summary.exists():
         _print_summary(folder)
@@ -53,9 +53,11 @@ def _scoring(request: Request, started: float) -> Iterator[tuple[Launch, Trainer
         raise ValueError("--use chooses among the weights of a run. Give that with --ckpt_path.")
     launch = replace(request.launch(), started=started)
     with ExitStack() as held:
+        held.enter_context(request.guarded_split(launch.data))
         if checkpoint and use:
             # The generators are where the fit's were at its `setup`.
             run = Run(checkpoint, launch.model, lambda: launch.data, rewind=lambda: None)
+            held.enter_context(run.preparation.held())
             held.enter_context(run.using(use))
             launch.checkpoint = None
         trainer = held.enter_context(launch.trainer(request.claim_folder()))

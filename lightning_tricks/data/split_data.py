@@ -150,6 +150,14 @@ class SplitData(Described, LightningDataModule):
             return replace(part, rows=part.rows[kept])
         return part
 
+    def share_seen_by(self, state: Mapping[str, Any]) -> float:
+        """Return the share of the validation images that another run's state records as trained."""
+        recorded = state.get("split")
+        if not (isinstance(recorded, dict) and "trained" in recorded and self.has_split("val")):
+            return 0.0
+        images = self._division.identities(self._part("val"))
+        return float(SplitRecord.read(recorded).leaks(images, "val").mean())
+
     def has_split(self, name: str) -> bool:
         """Tell whether `train`, `val` or `test` has any images."""
         return len(self._part(name).rows) > 0

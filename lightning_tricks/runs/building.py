@@ -11,11 +11,22 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
 from lightning_tricks.core.preserve import preserved_rng, seed_generators
 from lightning_tricks.runs.inheriting import inherit_section, read_section
-from lightning_tricks.runs.linking import inline_cfg_files, is_ours, link_data, link_networks
+from lightning_tricks.runs.linking import (
+    inline_cfg_files,
+    is_ours,
+    link_data,
+    link_networks,
+    size_torchvision_heads,
+)
 from lightning_tricks.storage.checkpoints import Checkpoint, Config
 from lightning_tricks.storage.described import Described
 from lightning_tricks.storage.formats import ARGUMENT_KEYS
+from lightning_tricks.storage.paths import as_path
+from lightning_tricks.storage.torch_files import read_torch_file
 from lightning_tricks.storage.trust import Trust
+
+# Unrelated datasets may share a few files.
+TOLERATED_SHARE = 0.02
 
 
 class Builder(Protocol):
@@ -53,22 +64,17 @@ class StoredBuilder:
         description["init_args"] = description.get("init_args", {}) | changed
         return self.section(name, description)
 
-    @property
-    def seed(self) -> int | None:
-        seed = self.checkpoint.config.get("seed_everything")
-        return seed if type(seed) is int and 0 <= seed < 2**32 else None
-
     @contextmanager
     def as_in_training(self) -> Iterator[None]:
         """Seed the generators as the fit did before it built its data, for a block."""
         with preserved_rng(torch.device("cpu")):
-            if self.seed is not None:
-                seed_generators(self.seed)
+            if self.checkpoint.seed is not None:
+                seed_generators(self.checkpoint.seed)
             yield
 
     def rewind(self, **changed: Any) -> None:
         """Draw what the fit had drawn by the time of `setup`: for its data, then its model."""
-        seed_generators(self.seed or 0)
+        seed_generators(self.checkpoint.seed or 0)
         if "data" in self.checkpoint.config:
             self.rebuilt("data", **changed)
         self.rebuilt("model")
@@ -105,13 +111,37 @@ def build_new(
     if config.get("data"):
         link_data(config)
         data = _cached_data(config["data"], builder, cache or DataCache())
-        link_networks(config, getattr(data, "network_arguments", {}))
+        decided = getattr(data, "network_arguments", {})
+        link_networks(config, decided)
+        size_torchvision_heads(config, decided)
+        _refuse_validation_that_trained(config, data)
     model = builder.section("model", config["model"])
     inline_cfg_files(config)
     for name, built in {"model": model, "data": data}.items():
         if isinstance(built, Described):
             built.adopt_arguments(config[name].get("init_args", {}))
     return model, data
+
+
+def _refuse_validation_that_trained(config: Config, data: Any) -> None:
+    """Raise if the weights that a run starts from were trained on its validation images."""
+    weights = config["model"].get("init_args", {}).get("weights")
+    if not (
+        isinstance(weights, str) and weights.endswith(".ckpt") and hasattr(data, "share_seen_by")
+    ):
+        return
+    if as_path(weights).is_file():
+        states = [
+            state
+            for state in read_torch_file(as_path(weights))[0].values()
+            if isinstance(state, dict)
+        ]
+        share = max((data.share_seen_by(state) for state in states), default=0)
+        if share > TOLERATED_SHARE:
+            raise ValueError(
+                f"{weights} was trained on {share:.0%} of this run's validation images. Keep that "
+                "run's val_fraction, split_seed and fold, or give the data a val folder."
+            )
 
 
 def _cached_data(description: Config, builder: Builder, cache: DataCache) -> Any:

@@ -8,7 +8,7 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_tricks.runs.outward import parted, with_services
-from lightning_tricks.runs.ownership import was_chosen
+from lightning_tricks.runs.ownership import were_chosen
 from lightning_tricks.storage.checkpoints import Checkpoint, Config
 from lightning_tricks.storage.described import Described
 from lightning_tricks.storage.formats import CONFIG_KEY
@@ -54,7 +54,10 @@ def inherit_section(checkpoint: Checkpoint, section: str, trust: Trust) -> Confi
         description = read_section(checkpoint.reader(trust), section, stored).plain
         if missing := missing_arguments(checkpoint, section, trust):
             raise ValueError(f"it could not store {section}.{missing[0]}. {remedy}")
-        config = _without_foreign_choices(checkpoint, {section: description}, trust, in_place=False)
+        config, left_out = _without_foreign_choices(
+            checkpoint, {section: description}, trust, False
+        )
+    warn_of_left_out(checkpoint, left_out)
     return unmarked(config[section])
 
 
@@ -66,12 +69,14 @@ class Inheritance:
         config: Plain data, in which free text is marked as `Text`.
         refused: Why a section is absent. The command line may still give it.
         missing: The flags that the command line must give, since their values were not stored.
+        left_out: The loggers and places that this user did not choose.
         root: The stored `default_root_dir`, which is only a record and chooses no folder.
     """
 
     config: Config = field(default_factory=dict)
     refused: dict[str, ValueError] = field(default_factory=dict)
     missing: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
     root: str | None = None
 
 
@@ -99,13 +104,15 @@ def inherit(checkpoint: Checkpoint, trust: Trust, training: bool, in_place: bool
                 raise
             heir.refused[section] = error
     with checkpoint.blamed():
-        if isinstance(seed := stored.get("seed_everything"), int):
-            heir.config["seed_everything"] = seed
+        if checkpoint.seed is not None:
+            heir.config["seed_everything"] = checkpoint.seed
         trainer = dict(stored.get("trainer") or {})
         heir.root = str(trainer.pop("default_root_dir", None) or "") or None
         if training:
             heir.config["trainer"] = trainer
-        heir.config = _without_foreign_choices(checkpoint, heir.config, trust, in_place)
+        heir.config, heir.left_out = _without_foreign_choices(
+            checkpoint, heir.config, trust, in_place
+        )
         if training:
             heir.config["trainer"] = _read_trainer(reader, heir.config["trainer"])
     return heir
@@ -122,17 +129,18 @@ def _read_trainer(reader: Reader, settings: dict[str, Any]) -> dict[str, Any]:
 
 def _without_foreign_choices(
     checkpoint: Checkpoint, config: Config, trust: Trust, in_place: bool
-) -> Config:
-    """Keep loggers and paths only where this user chose them for this very run."""
+) -> tuple[Config, list[str]]:
+    """Keep loggers and paths only where this user chose them for this very run. Name the others."""
     parts = parted(config, trust)
-    if not parts.outward:
-        return config
-    folder = RunFolder.around(checkpoint.path)
-    if all(was_chosen(folder, {flag: value}) for flag, value in parts.outward.items()):
-        return config if in_place else with_services(parts)
-    rank_zero_warn(
-        f"Left out what {checkpoint.path} says of {', '.join(parts.outward)}: a checkpoint does "
-        "not choose loggers or places outside its run, unless you started that run in this folder. "
-        "Give them as flags if you want them."
-    )
-    return parts.inward
+    if were_chosen(RunFolder.around(checkpoint.path), parts.outward):
+        return config if in_place else with_services(parts), []
+    return parts.inward, list(parts.outward)
+
+
+def warn_of_left_out(checkpoint: Checkpoint, settings: list[str]) -> None:
+    if settings:
+        rank_zero_warn(
+            f"Left out what {checkpoint.path} says of {', '.join(settings)}: a checkpoint does not "
+            "choose loggers or places outside its run, unless you started that run in this folder. "
+            "Give them as flags if you want them."
+        )

@@ -21,7 +21,7 @@ from lightning_tricks.runs.checkpoint_io import RunCheckpointIO
 from lightning_tricks.runs.checkpointing import checkpoint_callbacks
 from lightning_tricks.runs.folders import occupied
 from lightning_tricks.runs.outward import parted
-from lightning_tricks.runs.ownership import remember_choice
+from lightning_tricks.runs.ownership import remember_choices, were_chosen
 from lightning_tricks.runs.resuming import Resumption
 from lightning_tricks.runs.run_logger import RunLogger
 from lightning_tricks.runs.run_record import RunRecord
@@ -130,11 +130,9 @@ class Launch:
             options["logger"].insert(0, RunLogger(folder))
             callbacks.append(RunRecord(folder, self.config, self.started))
         if folder and self.command == "fit":
-            source = RunFolder.around(self.checkpoint.path) if self.checkpoint else None
-            callbacks.append(Resumption(source == folder, self.changed))
+            callbacks.append(self._resumption(folder))
             if options["enable_checkpointing"] is not False:
                 callbacks += checkpoint_callbacks(self.model, callbacks)
-            self._remember_choices(folder)
         options.update(callbacks=callbacks, logger=options["logger"] or False)
         trainer = Trainer(**options)
         is_plain = isinstance(trainer.strategy, SingleDeviceStrategy | DDPStrategy)
@@ -142,11 +140,15 @@ class Launch:
             trainer.strategy.checkpoint_io = RunCheckpointIO()
         return trainer
 
-    @rank_zero_only
-    def _remember_choices(self, folder: RunFolder) -> None:
-        trust = Trust.of(names=names_in(self.config))
-        for flag, value in parted(self.config, trust).outward.items():
-            remember_choice(folder, {flag: value})
+    def _resumption(self, folder: RunFolder) -> Resumption:
+        parts = parted(self.config, Trust.of(names=names_in(self.config)))
+        in_place = self.checkpoint is not None and RunFolder.around(self.checkpoint.path) == folder
+        # A copy of a run has no claim to the files that the original keeps outside its folder.
+        resumption = Resumption(
+            folder if in_place else None, were_chosen(folder, parts.places), self.changed
+        )
+        rank_zero_only(remember_choices)(folder, parts.outward)
+        return resumption
 
     def fit(self, trainer: Trainer) -> None:
         """Train or resume. A run with nothing left to train still gets its summary and figures."""

@@ -67,6 +67,20 @@ def link_networks(config: Config, decided: dict[str, Any]) -> None:
                     arguments[key] = value
 
 
+def size_torchvision_heads(config: Config, decided: dict[str, Any]) -> None:
+    """Give the class count to those of torchvision's builders that take it only in `**kwargs`."""
+    for part in parts_of(config).values():
+        arguments = part.get("init_args", {})
+        is_builder = part["class_path"].startswith("torchvision.models.") and "weights" in arguments
+        # With its weights, a builder insists on their classes.
+        if (
+            is_builder
+            and not arguments["weights"]
+            and "num_classes" in decided.keys() - arguments.keys()
+        ):
+            part.setdefault("dict_kwargs", {})["num_classes"] = decided["num_classes"]
+
+
 def _names_in(part: Config, name: str) -> list[str]:
     if name != "in_channels":
         return [name]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_tricks.reporting.publish import SOFTWARE
 from lightning_tricks.runs.folders import run_of
+from lightning_tricks.storage.checkpoints import Checkpoint
 from lightning_tricks.storage.paths import absolute, as_path, lies_within
 from lightning_tricks.storage.run_folder import CHECKPOINTS, SNAPSHOTS, RunFolder
 
@@ -74,6 +76,10 @@ def _belongs_to_a_run(path: Path) -> bool:
     place = absolute(path)
     if place.parent.name == CHECKPOINTS or place.parent.name.startswith(SNAPSHOTS):
         return place.suffix == ".ckpt" or place.name.startswith("member_")
+    # A `dirpath` may lie anywhere.
+    if place.suffix == ".ckpt":
+        with suppress(ValueError):
+            return "loops" in Checkpoint.read(place).content
     folder = RunFolder(place.parent)
     return run_of(place) is not None and place in (folder.config, folder.metrics, folder.summary)
 

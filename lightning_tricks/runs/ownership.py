@@ -20,15 +20,16 @@ def _proof(folder: RunFolder, settings: dict[str, Any]) -> Path:
     return state / "lightning_tricks" / hashlib.sha256(described.encode()).hexdigest()
 
 
-def remember_choice(folder: RunFolder, settings: dict[str, Any]) -> None:
+def remember_choices(folder: RunFolder, settings: dict[str, Any]) -> None:
     # Without a home to write to, a resume asks for those settings again.
     with suppress(OSError, RuntimeError):
-        proof = _proof(folder, settings)
-        proof.parent.mkdir(parents=True, exist_ok=True)
-        proof.touch()
+        for flag, value in settings.items():
+            proof = _proof(folder, {flag: value})
+            proof.parent.mkdir(parents=True, exist_ok=True)
+            proof.touch()
 
 
-def was_chosen(folder: RunFolder, settings: dict[str, Any]) -> bool:
+def were_chosen(folder: RunFolder, settings: dict[str, Any]) -> bool:
     with suppress(OSError, RuntimeError):
-        return _proof(folder, settings).exists()
+        return all(_proof(folder, {flag: value}).exists() for flag, value in settings.items())
     return False

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from lightning_tricks.core.namespaces import provides_loader
 from lightning_tricks.core.preserve import shadowed
 from lightning_tricks.runs.outputs import make_way, refuse_precious, require_free
-from lightning_tricks.runs.prepared_data import Batches
+from lightning_tricks.runs.preparation import Batches
 from lightning_tricks.storage.files import write_csv
 from lightning_tricks.storage.paths import as_path
 from lightning_tricks.storage.torch_files import write_torch_file

@@ -9,7 +9,8 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning_tricks.callbacks.base import Stateful, callbacks_of
 from lightning_tricks.runs.overrides import changes, overruled
 from lightning_tricks.storage.checkpoints import Checkpoint
-from lightning_tricks.storage.paths import as_path
+from lightning_tricks.storage.paths import absolute, as_path, lies_within
+from lightning_tricks.storage.run_folder import RunFolder
 
 PATH_KEYS = "best_model_path", "kth_best_model_path", "last_model_path"
 
@@ -18,12 +19,16 @@ class Resumption(Stateful):
     """Corrects a checkpoint's states before the other callbacks take them.
 
     Args:
-        in_place: Whether the run goes on in the checkpoint's folder.
+        folder: The checkpoint's folder, if the run goes on in it.
+        owns_places: Whether this very run chose the folders outside it that callbacks write to.
         changed: The flags that differ from the checkpoint's config.
     """
 
-    def __init__(self, in_place: bool = False, changed: tuple[str, ...] = ()) -> None:
-        self.in_place = in_place
+    def __init__(
+        self, folder: RunFolder | None, owns_places: bool, changed: tuple[str, ...]
+    ) -> None:
+        self.folder = folder
+        self.owns_places = owns_places
         self.changed = changed
         self._optimization: dict[str, Any] | None = None
 
@@ -35,11 +40,17 @@ class Resumption(Stateful):
         for saver in callbacks_of(trainer, ModelCheckpoint):
             state = states.pop(saver.state_key, None)
             # A new run has no claim to the files of the one that it starts from.
-            if state and self.in_place:
+            if state and self._owns(saver):
                 states[saver.state_key] = _relocated(state, saver)
         for stopper in callbacks_of(trainer, EarlyStopping):
             if state := states.get(stopper.state_key):
                 self._continue_waiting(trainer, stopper, state)
+
+    def _owns(self, saver: ModelCheckpoint) -> bool:
+        if self.folder is None:
+            return False
+        is_inside = absolute(str(saver.dirpath)) == absolute(self.folder.checkpoints)
+        return is_inside or self.owns_places or lies_within(str(saver.dirpath), self.folder.path)
 
     def _continue_waiting(
         self, trainer: Trainer, stopper: EarlyStopping, state: dict[str, Any]

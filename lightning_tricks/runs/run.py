@@ -20,7 +20,7 @@ from lightning_tricks.core.namespaces import provides_loader
 from lightning_tricks.core.preserve import preserved_rng
 from lightning_tricks.runs.building import StoredBuilder
 from lightning_tricks.runs.ensembling import Ensembled, Member, ensembled
-from lightning_tricks.runs.prepared_data import PreparedData
+from lightning_tricks.runs.preparation import Preparation
 from lightning_tricks.runs.recipes import Ingredient, Recipe, read_recipes
 from lightning_tricks.runs.weight_sets import (
     RAW,
@@ -64,6 +64,7 @@ class Run:
         data: Callable[[], Any],
         rewind: Callable[[], None] | None = None,
         trust: Collection[str] | None = (),
+        is_data_rebuilt: bool = False,
     ) -> None:
         self.checkpoint = checkpoint
         self.model = model
@@ -71,7 +72,7 @@ class Run:
         #: The ensemble that `model` answers as, within `using`.
         self.ensemble: Ensembled | None = None
         self._make_data = data
-        self._rewind = rewind
+        self.preparation = Preparation(model, lambda: self.data, rewind, is_data_rebuilt)
         self._trust = trust
         self._served = self._restore_model()
 
@@ -113,19 +114,19 @@ class Run:
             with builder.as_in_training():
                 return builder.rebuilt("data", **moved)
 
-        if model is not None:
-            return cls(checkpoint, model, make_data, trust=None)
-        with preserved_rng(torch.device("cpu")):
-            model = builder.rebuilt("model")
-        rewind = (
-            partial(builder.rewind, **moved) if data is None and builder.seed is not None else None
-        )
-        return cls(checkpoint, model, make_data, rewind, trust)
+        is_given = model is not None
+        if not is_given:
+            with preserved_rng(torch.device("cpu")):
+                model = builder.rebuilt("model")
+        can_rewind = data is None and checkpoint.seed is not None and "model" in checkpoint.config
+        rewind = partial(builder.rewind, **moved) if can_rewind else None
+        return cls(checkpoint, model, make_data, rewind, None if is_given else trust, data is None)
 
     def _restore_model(self) -> dict[str, Any]:
         """Load the checkpoint as Lightning would, and return the weights that it serves."""
         if unopened := self.checkpoint.unopened:
             rank_zero_warn(f"The pickled objects under {', '.join(unopened)} were left unread.")
+        self.preparation.set_up_model()
         if str(self.checkpoint.precision).startswith("64"):
             self.model.double()
         self._must_be_finite = finite_names(self.model)
@@ -150,11 +151,7 @@ class Run:
         """Take training batches from this DataModule from now on."""
         if vars(self).get("data") is not data:
             self.data = data
-            self.prepared_data = PreparedData(data)
-
-    @cached_property
-    def prepared_data(self) -> PreparedData:
-        return PreparedData(self.model if self.data is None else self.data, self._rewind)
+            self.preparation = Preparation(self.model, lambda: data)
 
     @property
     def folder(self) -> Path:
@@ -252,7 +249,7 @@ class Run:
         run.model.to(self.model.device)
         run.swag_samples = self.swag_samples
         run._make_data = lambda: self.data
-        run.prepared_data = self.prepared_data
+        run.preparation = self.preparation.lent_to(run.model)
         return run
 
     @contextmanager
@@ -312,7 +309,7 @@ class Run:
 
         if weights.needs_data or recalibrate:
             data = self._training_data(name)
-            with self.prepared_data.held():
+            with self.preparation.held(scored=False):
                 rehearse(self.model, data, self.precision, work)
         else:
             work()

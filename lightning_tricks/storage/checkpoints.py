@@ -114,6 +114,19 @@ class Checkpoint:
         return precision if isinstance(precision, str | int) else None
 
     @property
+    def seed(self) -> int | None:
+        """The run's `seed_everything`. Lightning's own command leaves it in `config.yaml`."""
+        seed = self.config.get("seed_everything")
+        beside = RunFolder.around(self.path).config
+        if CONFIG_KEY not in self.content and beside.is_file():
+            with beside.open("rb") as file:
+                noted = re.match(
+                    rb"# lightning.pytorch==.*\nseed_everything: (\d+)\s", file.read(200)
+                )
+            seed = int(noted[1]) if noted else None
+        return seed if type(seed) is int and 0 <= seed < 2**32 else None
+
+    @property
     def monitor(self) -> tuple[str, str | None] | None:
         """The metric and mode by which the run's `ModelCheckpoint` kept its best."""
         for key, state in self.content.get("callbacks", {}).items():

@@ -83,6 +83,7 @@ def test_a_checkpoint_alone_serves_every_command(photos):
     [
         "{class_path: timm.create_model, init_args: {model_name: test_resnet}}",
         "torchvision.models.resnet18",
+        "torchvision.models.mobilenet_v3_small",
     ],
 )
 def test_other_networks_get_their_size_from_the_data(network):

@@ -276,3 +276,9 @@ def test_a_plain_trainers_snapshots_follow_its_checkpoints(bucket):
     with run.using("SnapshotEnsemble"):
         assert len(run.ensemble.members) == 2
     assert tiny.listed() == []
+
+
+def test_a_run_is_not_validated_on_what_its_starting_weights_trained_on():
+    fit(epochs=1)
+    with pytest.raises(SystemExit, match="of this run's validation images"):
+        fit(f"--model.weights {LAST} --data.split_seed 4")

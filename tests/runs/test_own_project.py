@@ -1,17 +1,21 @@
 """A user's own module, from their own folder, through every command."""
 
 import csv
+import importlib
 import json
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
+from lightning.pytorch import seed_everything
 from safetensors.torch import load_file
 
-from lightning_tricks import Run
+from lightning_tricks import Run, compare
 from lightning_tricks.deploy.onnx_files import onnx_session
+from tests.helpers import make_trainer
 from tests.runs.tiny import run, summary, validated
 
 PROJECT = """
@@ -45,6 +49,19 @@ class Regressor(L.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), self.hparams.lr)
+
+
+class Late(Regressor):
+    # It makes its last layer in `setup`, and takes a constant from the data.
+
+    scale = 1.0
+
+    def setup(self, stage):
+        self.head = nn.Linear(1, 1)
+        self.scale = float(self.trainer.datamodule.all.tensors[1].std())
+
+    def forward(self, features):
+        return self.scale * self.head(self.net(features))[:, 0]
 
 
 class Table(L.LightningDataModule):
@@ -108,6 +125,45 @@ def test_it_trains_in_its_own_precision_and_serves_every_command(capsys):
     (output,) = onnx_session("m.onnx").run(None, {"features": features.numpy()})
     torch.testing.assert_close(torch.from_numpy(output), expected, atol=1e-4, rtol=0)
     assert validated("--trust my_project --ckpt_path m.ckpt")["val_loss"] == loss
+
+
+def test_what_setup_makes_is_the_same_in_every_command():
+    run("fit -c mine.yaml --model my_project.Late --model.lr 0.01 -c tricks/ema")
+    loss = summary(RUN)["val_loss"]
+    assert validated(f"{TRUSTED} --use ema")["val_loss"] == pytest.approx(loss)
+    opened = Run.open(RUN, trust=["my_project"])
+    assert compare(opened).rows["EMA(decay=0.999)"]["val_loss"] == pytest.approx(loss)
+    run(f"predict {TRUSTED} --use raw")
+    with opened.using("raw"):
+        expected = opened.model(opened.data.all.tensors[0])
+    torch.testing.assert_close(torch.cat(torch.load("predictions.pt")["predictions"]), expected)
+    assert opened.model.scale > 1.5
+
+
+def test_a_random_split_of_an_unknown_seed_is_asked_for(monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    project = importlib.import_module("my_project")
+    seed_everything(7)
+    trainer = make_trainer(max_epochs=2, enable_checkpointing=True, default_root_dir="plain")
+    trainer.fit(project.Regressor(), project.Table())
+    flags = "--ckpt_path plain --model my_project.Regressor --data my_project.Table"
+    for command in "validate", "fit":
+        with pytest.raises(SystemExit, match="Give the --seed_everything"):
+            run(f"{command} {flags}")
+    assert validated(f"{flags} --seed_everything 7")["val_loss"] == pytest.approx(
+        float(trainer.callback_metrics["val_loss"])
+    )
+
+
+def test_a_copy_of_a_run_leaves_the_originals_own_checkpoint_folder_alone():
+    saver = "--trainer.callbacks+ ModelCheckpoint --trainer.callbacks.dirpath kept"
+    run(f"fit -c mine.yaml {saver}")
+    (original,) = Path("kept").iterdir()
+    with pytest.raises(SystemExit, match="a file of a run"):
+        run(f"export {TRUSTED} --output {original}")
+    shutil.copytree(RUN, "copy")
+    run(f"fit -c mine.yaml {saver} --ckpt_path copy --trainer.max_epochs 5")
+    assert original.exists()
 
 
 def test_a_rate_that_the_optimizers_state_would_overrule_is_refused():

@@ -22,7 +22,7 @@ from lightning_tricks.core.namespaces import has_class
 from lightning_tricks.core.preserve import preserved_rng, seed_generators, shadowed
 from lightning_tricks.experiments.scored_runs import has_split
 from lightning_tricks.reporting.publish import publishing_nothing
-from lightning_tricks.runs.prepared_data import Batches, PreparedData
+from lightning_tricks.runs.preparation import Batches, Preparation
 from lightning_tricks.runs.run import Run
 from lightning_tricks.storage.torch_files import leaves
 
@@ -139,7 +139,8 @@ class Evaluator:
         is_loader = data is not None and not has_class(data, "LightningDataModule")
         self.loader = data if is_loader else None
         self.data = None if is_loader else data or run.data
-        self._prepared = PreparedData(None) if is_loader else run.prepared_data
+
+        self._preparation = Preparation(run.model, lambda: None) if is_loader else run.preparation
 
     @property
     def source(self) -> Any:
@@ -172,7 +173,7 @@ class Evaluator:
         device = model.device
         with (
             quiet_lightning(),
-            self._prepared.held(),
+            self._preparation.held(),
             without_own_callbacks(model),
             preserved_rng(device),
         ):

@@ -67,7 +67,7 @@ class Scorer:
                 self._require_same_samples(run, row)
                 self.add_units(row)
                 if self.score is None:
-                    row.units = self._by_folds(run)
+                    row.units = self._by_folds(run, row.metrics.get(self.metric, math.nan))
         except (FloatingPointError, NeedsDataError, NoEnsembleError) as error:
             self.skipped[title or name] = str(error)
             return None
@@ -109,7 +109,7 @@ class Scorer:
                     "scores do not compare. Give the split a seed of its own."
                 )
 
-    def _by_folds(self, run: Run) -> Tensor | None:
+    def _by_folds(self, run: Run, whole: float) -> Tensor | None:
         evaluator = self.evaluators[run]
         if run not in self._folds:
             self._folds[run] = evaluator.folds(self.split)
@@ -119,7 +119,11 @@ class Scorer:
             # The whole split was scored, so this metric needs more samples than a fold has.
             return None
         values = torch.tensor([done.metrics.get(self.metric, math.nan) for done in passes])
-        return values if passes and values.isfinite().all() else None
+        if not (passes and values.isfinite().all()):
+            return None
+        # A fold's share of a sum stands for the whole split once it is multiplied up.
+        is_sum = abs(values.sum() - whole) < 1e-3 * abs(whole) < abs(values.mean() - whole)
+        return values * len(values) if is_sum else values
 
 
 def _data_for(run: Run, data: Any, runs: int) -> Any:
@@ -150,5 +154,6 @@ def _keep_shared_samples(evaluators: list[Evaluator], split: str) -> None:
         ):
             raise ValueError(
                 f"{evaluator.run.folder} and {evaluators[0].run.folder} differ in their {split} "
-                "images or classes. Compare runs with the same root, val_fraction and split_seed."
+                "images or classes. Compare runs with the same root, val_fraction and split_seed. "
+                "A run of format 1 was split by another rule, so it needs a val or test folder."
             )
