@@ -18,6 +18,8 @@ Built = TypeVar("Built")
 BYTES_PER_STORED_BYTE, SPARE_BYTES = 6, 2**27
 MODULES_PER_TENSOR, SPARE_MODULES = 20, 5000
 FACTORIES = torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn, torch.full, torch.eye
+# These take only a shape or a type from their second tensor.
+CONVERSIONS = Tensor.view_as, Tensor.reshape_as, Tensor.type_as, Tensor.to
 
 
 class TooLargeError(BaseException):
@@ -36,7 +38,8 @@ class _Budget(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in FACTORIES and str(kwargs.get("device")) != "meta":
             self.used += func(*args, **kwargs | {"device": "meta"}).nbytes
-        if self.used > self.size or 4 * _broadcast_values(args) > self.size:
+        result_values = 0 if func in CONVERSIONS else _broadcast_values(args)
+        if max(self.used, 4 * result_values) > self.size:
             raise TooLargeError
         return func(*args, **kwargs)
 
@@ -48,7 +51,10 @@ def _broadcast_values(args: Any) -> int:
         return 0
     axes = max(map(len, shapes))
     padded = [(1,) * (axes - len(shape)) + tuple(shape) for shape in shapes]
-    return math.prod(max(sides) for sides in zip(*padded, strict=True))
+    sides = [set(along) - {1} for along in zip(*padded, strict=True)]
+    if any(len(along) > 1 for along in sides):
+        return 0
+    return math.prod(max(along, default=1) for along in sides)
 
 
 def build_within(build: Callable[[], Built], stored_bytes: float, stored_tensors: int) -> Built:

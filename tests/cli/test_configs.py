@@ -7,6 +7,7 @@ import pytest
 import torch
 import yaml
 
+from lightning_tricks import Run
 from lightning_tricks.cli.arguments import config_path, shipped_configs
 from lightning_tricks.cli.runner import ConfigRunner
 from lightning_tricks.experiments.outcomes import run_once
@@ -67,7 +68,7 @@ def test_every_recipe_takes_two_steps(name):
     outcome, folder = run_once(fits, fits.resolve(), Path("runs").resolve())
     assert not outcome.diverged
     assert outcome.value(outcome.monitor[0]) >= 0
-    assert torch.load(folder / "checkpoints/last.ckpt")["global_step"] == 2
+    assert Run.open(folder).checkpoint.content["global_step"] == 2
 
 
 def holds(config, overlay):
