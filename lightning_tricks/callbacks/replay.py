@@ -12,6 +12,7 @@ from itertools import chain, islice
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import CombinedLoader
 
@@ -78,7 +79,8 @@ def replay_training(
             setattr(pl_module, name, lambda optimizer: None)
         read_only = ReadOnlyParameters(pl_module)
 
-        for index, batch in enumerate(_one_epoch(trainer, loader, max_batches)):
+        batches = _one_epoch(loader, trainer.num_training_batches, max_batches)
+        for index, batch in enumerate(batches):
             yield
             arguments = [prepared(trainer, pl_module, batch)]
             if takes_index:
@@ -99,7 +101,7 @@ def training_batches(trainer: Trainer, pl_module: LightningModule) -> Iterator[I
         for loader in combined.flattened:
             if hasattr(loader, "resume_at"):
                 loader.resume_at = None
-        batches = _one_epoch(trainer, combined, None)
+        batches = _one_epoch(combined, _full_length(combined), None)
         yield (prepared(trainer, pl_module, batch) for batch in batches)
 
 
@@ -110,8 +112,13 @@ def training_loader(trainer: Trainer) -> CombinedLoader:
     return CombinedLoader(trainer.train_dataloader, mode)  # type: ignore[arg-type]
 
 
-def _one_epoch(trainer: Trainer, loader: CombinedLoader, max_batches: int | None) -> Iterator[Any]:
-    length = trainer.num_training_batches
+def _full_length(loader: CombinedLoader) -> float:
+    """Count the batches regardless of `limit_train_batches`, which only shortens an epoch."""
+    lengths = [sized_len(part) for part in loader.flattened]
+    return max(math.inf if length is None else length for length in lengths)
+
+
+def _one_epoch(loader: CombinedLoader, length: float, max_batches: int | None) -> Iterator[Any]:
     batches: Iterable[Any] = loader
     if math.isfinite(length) and any(hasattr(part, "state_dict") for part in loader.flattened):
         # A resumable loader may start from the middle of its epoch.
