@@ -30,7 +30,8 @@ def model(classes=3, **options):
 
 
 def validation_scores(trainer):
-    return {k: v.item() for k, v in trainer.callback_metrics.items() if k.startswith("val")}
+    logged = {k: v.item() for k, v in trainer.callback_metrics.items() if k.startswith("val")}
+    return {k: v for k, v in logged.items() if not k.endswith("/raw")}
 
 
 if __name__ == "__main__":

@@ -72,6 +72,7 @@ def test_it_works_with_every_callback_and_reloads_to_the_logged_scores(name):
     )
     trainer.fit(model(), data)
     logged = {k: v.item() for k, v in trainer.callback_metrics.items() if k.startswith("val/")}
+    logged = {k: v for k, v in logged.items() if not k.endswith("/raw")}
     assert logged["val/execution_rate"] == pytest.approx(0.5, abs=0.05)
     loaded = AdaNetClassifier.load_from_checkpoint("epochs/epoch=1.ckpt")
     assert make_trainer(**options).validate(loaded, data, verbose=False)[0] == pytest.approx(logged)

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_tricks.analysis.extractors import RandomConvFeatures
-from lightning_tricks.callbacks import EMA, SWA, GradientClipping, SampleGrid
+from lightning_tricks.callbacks import EMA, SWA, GradientClipping, SampleGrid, SignalPropagationPlot
 from lightning_tricks.data import ImageData
 from lightning_tricks.optim import WarmupDecay
 from lightning_tricks.tasks import GAN
@@ -89,10 +89,12 @@ def test_it_works_with_every_callback_and_reloads_to_the_logged_scores(name):
     )
 
 
-def test_a_signal_plot_says_why_it_cannot_run_a_generator():
-    plot = discovered.build("SignalPropagationPlot", "blocks")
-    with pytest.raises(ValueError, match="missing a required argument: 'labels'"):
-        make_trainer(max_steps=1, callbacks=plot).fit(model(), loader())
+def test_a_signal_plot_says_why_it_cannot_feed_noise_and_what_to_do(tmp_path):
+    with pytest.raises(ValueError, match=r"Pixels must be in.*noise=False"):
+        make_trainer(max_steps=1, callbacks=SignalPropagationPlot()).fit(model(), loader())
+    plot = SignalPropagationPlot(network="discriminator", noise=False)
+    make_trainer(max_steps=1, callbacks=plot).fit(model(), loader())
+    assert list(tmp_path.rglob("signal_propagation.png"))
 
 
 def test_both_networks_are_clipped_under_a_scaler():

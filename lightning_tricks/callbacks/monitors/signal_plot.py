@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
 
 from lightning_tricks.analysis.blocks import find_blocks
 from lightning_tricks.analysis.signals import padding_mask, signal_propagation
@@ -19,6 +20,16 @@ from lightning_tricks.reporting.panels import publish_chart
 from lightning_tricks.reporting.signal_plots import PAPERS_STATISTICS, Statistic, plot_signals
 
 MAX_SAMPLES = 64
+
+
+def _step_on_noise(step: Any) -> None:
+    try:
+        step()
+    except (AssertionError, RuntimeError, ValueError) as error:
+        raise ValueError(
+            "SignalPropagationPlot gave Gaussian noise to training_step, which failed: "
+            f"{error} Set noise=False to plot the first batch itself."
+        ) from error
 
 
 class SignalPropagationPlot(Callback):
@@ -83,9 +94,12 @@ class SignalPropagationPlot(Callback):
         if self.every_n_epochs and epochs % self.every_n_epochs == 0 and self._batch is not None:
             self._plot(trainer, pl_module, f"{self._name}_epoch_{epochs}")
 
+    def _is_noise(self, batch: Any) -> bool:
+        return self.noise and bool(tensors_in(batch)) and main_tensor(batch).is_floating_point()
+
     def _batch_like(self, batch: Any) -> Any:
         batch = copy.deepcopy(batch)
-        if self.noise and tensors_in(batch) and main_tensor(batch).is_floating_point():
+        if self._is_noise(batch):
             inputs = main_tensor(batch).detach()
             inputs.copy_(torch.randn(inputs.shape, generator=torch.Generator().manual_seed(0)))
         return batch
@@ -93,6 +107,8 @@ class SignalPropagationPlot(Callback):
     def _plot(self, trainer: Trainer, pl_module: LightningModule, name: str) -> None:
         # Every rank runs the pass, because synchronised BatchNorm and sharding wait for all.
         network, inputs = first_pass(trainer, pl_module, self._batch, self.network, MAX_SAMPLES)
+        if not isinstance(inputs, Tensor) and self._is_noise(self._batch):
+            inputs = partial(_step_on_noise, inputs)
         measure = partial(
             signal_propagation,
             network,
