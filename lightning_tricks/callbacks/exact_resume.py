@@ -49,6 +49,11 @@ class ExactResume(Callback):
         if not state:
             return
         restore_draws(trainer, state)
+        if state.get("awaits_validation"):
+            rank_zero_warn(
+                "The checkpoint is from an epoch's last batch, and Lightning skips that epoch's "
+                "validation. Whatever follows a metric, such as ReduceLROnPlateau, misses a score."
+            )
         now = state["rng"]
         # From an epoch's last batch, Lightning goes on to the next epoch without announcing it.
         within = state["epoch"] == trainer.current_epoch
@@ -88,12 +93,21 @@ class ExactResume(Callback):
         if state and trainer.state.fn == "fit" and not trainer.sanity_checking:
             restore_draws(trainer, state)
 
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._after_batch = None
+
+    def _awaits_validation(self, trainer: Trainer) -> bool:
+        every = trainer.check_val_every_n_epoch
+        is_due = trainer.enable_validation and every and (trainer.current_epoch + 1) % every == 0
+        return bool(self._after_batch and trainer.is_last_batch and is_due)
+
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         own = current_draws(trainer) | {
             "epoch_rng": [loader.epoch_rng for loader in self._loaders(trainer)],
             "batches": self._batches,
+            "awaits_validation": self._awaits_validation(trainer),
             "beginning": self._position.beginning if self._position else None,
         }
         checkpoint[KEY] = {

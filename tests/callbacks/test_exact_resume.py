@@ -109,6 +109,12 @@ def test_without_workers_the_batches_are_those_of_a_run_without_it():
     torch.testing.assert_close(train(shuffled(), ExactResume(), limit_val_batches=0), expected)
 
 
+def test_a_skipped_validation_is_warned_of():
+    train(shuffled(), ExactResume(), toys.every_step())
+    with pytest.warns(UserWarning, match="skips that epoch's validation"):
+        train(shuffled(), ExactResume(), path="steps/step=4.ckpt")
+
+
 def test_persistent_workers_are_warned_of():
     train(shuffled(), ExactResume(), toys.every_epoch())
     loader = shuffled(num_workers=1, persistent_workers=True)
