@@ -92,7 +92,20 @@ class Ensemble(nn.Module):
         return cls(members, weights, **options).eval()
 
     def outputs(self, inputs: Any) -> Any:
-        """Return each member's raw output, stacked on a new first axis."""
+        """Return each member's raw output, stacked on a new first axis.
+
+        The members run in evaluation mode and without gradients, whatever their own mode.
+        """
+        modes = {module: module.training for module in self.modules()}
+        try:
+            self.eval()
+            with torch.no_grad():
+                return self._run_members(inputs)
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+    def _run_members(self, inputs: Any) -> Any:
         return stack_outputs([self.call(member, inputs) for member in self.members])
 
     def _read(self, outputs: Any, trained_as: Kind | None = None) -> Reading:
@@ -103,7 +116,7 @@ class Ensemble(nn.Module):
         return self._reading
 
     def forward(self, inputs: Any) -> Any:
-        outputs = self.outputs(inputs)
+        outputs = self._run_members(inputs)
         return combine(outputs, self._read(outputs), self.weights)
 
     def predict(self, inputs: Any) -> Any:

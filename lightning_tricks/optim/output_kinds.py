@@ -22,6 +22,7 @@ _LOSSES: dict[str, Kind] = {
 }
 #: Of a difference, these make an error that was written by hand. Of a weight, a penalty.
 _DISTANCES = {"Pow", "Abs"}
+_SQUASHED: dict[str, Kind] = {"Softmax": "logits", "Sigmoid": "probabilities"}
 #: What may lie between a loss function and the number that is minimised.
 _REDUCTIONS = {"Add", "Sub", "Mul", "Div", "Neg", "Mean", "Sum", "Sqrt", "Stack", "Clone", "View"}
 _REDUCTIONS |= {"ToCopy", "NllLoss", "NllLoss2D", "Gather", "Index", "Squeeze", "UnsafeView"}
@@ -51,12 +52,19 @@ def kind_of_loss(loss: Tensor) -> Kind | None:
         inputs = [earlier for earlier, _ in node.next_functions if earlier]
         operation = _operation(node)
         if operation in _LOSSES:
-            kinds.add(_LOSSES[operation])
+            is_distance = _LOSSES[operation] == "values"
+            kinds.add(_compared(inputs) if is_distance else _LOSSES[operation])
         elif operation in _DISTANCES and "Sub" in map(_operation, inputs):
-            kinds.add("values")
+            kinds.add(_compared([earlier for earlier, _ in inputs[0].next_functions if earlier]))
         elif operation in _REDUCTIONS:
             nodes += inputs
     return kinds.pop() if len(kinds) == 1 else None
+
+
+def _compared(operands: list[Any]) -> Kind:
+    """Tell what a distance is taken of. Between probabilities it is a Brier score."""
+    found = (_SQUASHED.get(_operation(operand)) for operand in operands)
+    return next(filter(None, found), "values")
 
 
 def _operation(node: Any) -> str:

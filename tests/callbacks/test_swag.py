@@ -127,6 +127,7 @@ def rows(targets):
         (nn.CrossEntropyLoss(label_smoothing=0.1), Y.argmax(1), 2, lambda x: x.softmax(-1)),
         (nn.BCEWithLogitsLoss(), (Y[:, :1] > 0).float(), 1, torch.sigmoid),
         (nn.BCEWithLogitsLoss(), (Y > 0).float(), 2, torch.sigmoid),
+        (lambda x, y: (x.softmax(1) - y).pow(2).mean(), Y.softmax(1), 2, lambda x: x.softmax(-1)),
         (nn.MSELoss(), Y, 2, None),
         (lambda x, y: (x - y).abs().mean(), Y[:, :1], 1, None),
     ],
@@ -150,6 +151,7 @@ def test_samples_come_straight_from_a_checkpoint(norm, serve):
     posterior = SWAG.from_checkpoint(path, module, toys.loader())
     before = flat(module.state_dict())
     torch.testing.assert_close(posterior.outputs(X, 3), swag.outputs(X, 3))
+    torch.testing.assert_close(posterior.outputs((X, Y), 3), swag.outputs(X, 3))
     with posterior.sampled(torch.Generator().manual_seed(0)):
         torch.testing.assert_close(module.eval()(X), swag.outputs(X, 1)[0])
     assert torch.equal(flat(module.state_dict()), before)

@@ -17,6 +17,15 @@ def test_probabilities_are_averaged_not_logits():
     torch.testing.assert_close(Ensemble(members, [3, 1])(x).exp(), 0.75 * first + 0.25 * second)
 
 
+def test_predicting_uses_running_statistics_and_leaves_the_members_alone():
+    member = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout())
+    x = torch.randn(5, 3)
+    predicted = Ensemble([member], kind="logits").predict(x)
+    assert member[1].training
+    assert member[1].num_batches_tracked == 0
+    torch.testing.assert_close(predicted, member.eval()(x).softmax(1))
+
+
 def test_fitted_weights_minimise_the_likelihood():
     members, x = [nn.Linear(3, 4), nn.Linear(3, 4)], 5 * torch.randn(400, 3)
     labels = torch.multinomial(Ensemble(members, [4, 1])(x).exp(), 1)[:, 0]

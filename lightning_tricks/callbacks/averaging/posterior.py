@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities import move_data_to_device
+from lightning.pytorch.utilities import move_data_to_device, rank_zero_warn
 from torch import Tensor
 
 from lightning_tricks.callbacks.averaging.refitting import Refitter
 from lightning_tricks.callbacks.averaging.stored import StoredAverage
 from lightning_tricks.callbacks.rehearsal import quiet_lightning, quiet_trainer, rehearse
 from lightning_tricks.core import shards
+from lightning_tricks.core.namespaces import provides_loader
 from lightning_tricks.core.preserve import preserved_buffers_and_modes
 from lightning_tricks.optim.ensembling import mean_and_spread, mean_prediction
 from lightning_tricks.optim.output_kinds import Kind, read_outputs
@@ -65,7 +66,7 @@ class Posterior:
         """Return each sampled network's raw outputs, stacked on a new first axis, on the CPU.
 
         Args:
-            batches: One tensor or dict, or a loader or list of batches.
+            batches: One batch, or a loader or list of batches.
             samples: How many networks to draw. The paper uses 30.
             seed: Seed of the draws.
             call: Takes the module and a batch. By default `forward` gets what it asks for.
@@ -73,7 +74,7 @@ class Posterior:
         if samples < 1:
             raise ValueError(f"samples must be positive, not {samples}")
         # Read once, so that a loader that shuffles shows every network the same order.
-        inputs = [batches] if isinstance(batches, Tensor | Mapping) else list(batches)
+        inputs = [batches] if _is_one_batch(batches) else list(batches)
         if not inputs:
             raise ValueError("There are no batches to predict.")
         generator = torch.Generator().manual_seed(seed)
@@ -139,7 +140,7 @@ class Posterior:
             with self.refitter.on_training_device():
                 work(self.refitter.trainer)
         elif self.stored.needs_training_data(pl_module, sampled=True):
-            lacks_loader = pl_module.train_dataloader.__qualname__ == "DataHooks.train_dataloader"
+            lacks_loader = not provides_loader(pl_module, "train")
             if self.data is None and lacks_loader:
                 raise ValueError(
                     "Each sample needs BatchNorm statistics of its own, from the training data. "
@@ -164,3 +165,19 @@ class Posterior:
                 shards.reshard(self.pl_module)
                 for name, values in before.items():
                     store.live(name).copy_(values)
+
+
+def _is_one_batch(given: Any) -> bool:
+    """Tell a batch such as (images, labels) from a list of batches."""
+    if not (isinstance(given, list | tuple) and all(isinstance(x, Tensor) for x in given)):
+        return isinstance(given, Tensor | Mapping)
+    if len({len(part) for part in given}) != 1:
+        return False
+    if len({(part.shape[1:], part.dtype) for part in given}) > 1:
+        return True
+    if len(given) == 2:
+        rank_zero_warn(
+            "Taking two tensors of one shape for two batches. For one batch of inputs and "
+            "targets, pass [batch]."
+        )
+    return False
