@@ -122,6 +122,11 @@ def test_language_model():
     )
     assert loss(soup) == pytest.approx(rows["uniform soup"]["val_loss"], abs=1e-5)
 
+    with torch.no_grad():
+        mixed = sum(run.model(tokens).logits.softmax(-1) for run in result.runs) / 2
+    expected = cross_entropy(mixed[:, :-1].flatten(0, 1).log(), tokens[:, 1:].flatten()).item()
+    assert rows["ensemble of the runs"]["val_loss"] == pytest.approx(expected, abs=1e-5)
+
     # Only the adapters move, and only they are stored in the averages.
     start = dict(result.network.named_parameters(prefix="network"))
     end = dict(first.model.named_parameters())

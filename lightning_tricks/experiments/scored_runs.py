@@ -25,9 +25,10 @@ def run_names(runs: Sequence[Run]) -> list[str]:
     files = [absolute(run.checkpoint.path) for run in runs]
     if len(set(files)) < len(files):
         raise ValueError("The same run is given twice.")
+    folders = [run.folder for run in runs]
     places = [
-        run.folder if file == absolute(RunFolder(run.folder).last) else file
-        for run, file in zip(runs, files, strict=True)
+        folder if folders.count(folder) == 1 or file == absolute(RunFolder(folder).last) else file
+        for folder, file in zip(folders, files, strict=True)
     ]
     levels = zip(*(run.folder.parent.parts for run in runs), strict=False)
     shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))

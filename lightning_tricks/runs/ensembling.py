@@ -5,18 +5,11 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
 from lightning_tricks.core.preserve import shadowed
-from lightning_tricks.optim.ensembling import combine
-from lightning_tricks.optim.output_kinds import Reading
-from lightning_tricks.optim.outputs import join_outputs
-
-
-class NoEnsembleError(ValueError):
-    """The way in which a module computes does not allow averaging its outputs."""
+from lightning_tricks.runs.ensemble_outputs import NoEnsembleError, combined
 
 
 class Member(NamedTuple):
@@ -26,9 +19,16 @@ class Member(NamedTuple):
     tensors: dict[str, Tensor]
 
     @classmethod
-    def of(cls, module: nn.Module) -> "Member":
-        """Take a copy of the weights that a module holds now."""
-        return cls(module, {name: t.detach().clone() for name, t in _tensors(module).items()})
+    def of(cls, module: nn.Module, earlier: Sequence["Member"] = ()) -> "Member":
+        """Take a copy of a module's weights. Frozen ones are shared with the earlier members."""
+        shared = earlier[-1].tensors if earlier and earlier[-1].module is module else {}
+        tensors = {
+            name: shared[name]
+            if name in shared and shared[name].equal(live)
+            else live.detach().clone()
+            for name, live in _tensors(module).items()
+        }
+        return cls(module, tensors)
 
     def run(self, name: str, args: Any, kwargs: Any) -> Any:
         part = self.module.get_submodule(name)
@@ -47,17 +47,6 @@ def returns_logits(module: nn.Module) -> bool:
 
 def can_ensemble(module: nn.Module) -> bool:
     return getattr(module, "ensemble_part", "") is not None
-
-
-def combined(outputs: Sequence[Any], logits: bool, shares: Tensor) -> Any:
-    """Mix the probabilities of logits, and average anything else as it is."""
-
-    def stack(tensors: list[Tensor]) -> Tensor:
-        if not tensors[0].is_floating_point():
-            raise NoEnsembleError("An ensemble averages floats, and forward returns whole numbers.")
-        return torch.stack(tensors)
-
-    return combine(join_outputs(outputs, stack), Reading("logits" if logits else "values"), shares)
 
 
 class Ensembled:
@@ -82,7 +71,7 @@ class Ensembled:
             self.outputs = [member.run(name, args, kwargs) for member in self.members]
         finally:
             self._is_running = False
-        return combined(self.outputs, self.logits, self.shares)
+        return combined(self.outputs, self.logits, self.shares, (args, kwargs))
 
     def refuse_direct_call(self, name: str, *_: Any) -> None:
         if not self._is_running:
@@ -122,7 +111,9 @@ class Joined(nn.Module):
         self.register_buffer("weights", shares)
 
     def forward(self, *inputs: Any) -> Any:
-        return combined([member(*inputs) for member in self.members], self.logits, self.weights)
+        return combined(
+            [member(*inputs) for member in self.members], self.logits, self.weights, inputs
+        )
 
     def __getattr__(self, name: str) -> Any:
         try:

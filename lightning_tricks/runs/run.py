@@ -270,7 +270,9 @@ class Run:
             if len(chosen.members) == 1 and (first.run or self).model is self.model:
                 (first.run or self).load(first, chosen.name)
             else:
-                members = [Member.of(run.model) for run in self.each_member(chosen)]
+                members: list[Member] = []
+                for run in self.each_member(chosen):
+                    members.append(Member.of(run.model, members))
                 undo.callback(setattr, self, "ensemble", self.ensemble)
                 self.ensemble = undo.enter_context(ensembled(self.model, members, chosen.shares))
             yield self.model

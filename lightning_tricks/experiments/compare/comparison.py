@@ -13,8 +13,10 @@ from lightning_tricks.experiments.compare.verdict import difference, judge
 from lightning_tricks.reporting.plots import plot_curves, plot_reliability
 from lightning_tricks.reporting.publish import save_figure
 from lightning_tricks.reporting.tables import markdown_table
+from lightning_tricks.runs.run import Run
 from lightning_tricks.storage.files import write_json
-from lightning_tricks.storage.run_folder import RunFolder
+from lightning_tricks.storage.formats import CONFIG_KEY
+from lightning_tricks.storage.run_folder import LAST, RunFolder
 
 # Each score's heading, and the factor and decimals with which it is shown.
 COLUMNS = {"accuracy": ("accuracy %", 100, 2), "nll": ("NLL", 1, 3), "ece": ("ECE %", 100, 2)}
@@ -43,6 +45,7 @@ class Comparison:
         self.best = self.verdict.best
         self.skipped = scorer.skipped
         self._rows = rows
+        self._notes = [note for run in scorer.evaluators if (note := _selection_note(run))]
         self._split = scorer.splits[-1]
         self._passes = [row.passes[self._split] for row in rows]
         self._has_probabilities = all(done.log_probabilities is not None for done in self._passes)
@@ -84,16 +87,19 @@ class Comparison:
     def __repr__(self) -> str:
         samples = self._passes[0].samples
         better = "higher" if self.mode == "max" else "lower"
+        heading = f"{samples:,} {self._split} samples."
+        if len(self._rows) > 1 and (self._has_probabilities or any(self.differences.values())):
+            heading += " In brackets: 95% interval of the paired difference from the first row."
         lines = [
-            f"{samples:,} {self._split} samples. In brackets: 95% interval of the paired "
-            "difference from the first row.",
+            heading,
             "",
             markdown_table(self._table()),
             "",
             *(f"Left out {name}: {reason}" for name, reason in self.skipped.items()),
+            *self._notes,
         ]
         if not self._has_probabilities and any(row.networks > 1 for row in self._rows):
-            lines.append("Ensembles average the module's outputs as they are, without a softmax.")
+            lines.append("Ensembles average the outputs as they are, unless they are known logits.")
         return "\n".join(
             [*lines, f"Judged by {self.metric}; {better} is better.", self.verdict.text]
         )
@@ -150,6 +156,19 @@ class Comparison:
             figure.axes[0].axhline(first["accuracy"], color="0.3", linestyle=":", label="first row")
             figure.axes[0].legend(fontsize="small", frameon=False)
             save_figure(figure, figures / "ensemble_size.png")
+
+
+def _selection_note(run: Run) -> str | None:
+    """Say so if the validation split has already had a say in which checkpoint this is."""
+    checkpoint = run.checkpoint
+    is_our_last = CONFIG_KEY in checkpoint.content and checkpoint.path.stem == LAST
+    if is_our_last or not checkpoint.monitor:
+        return None
+    return (
+        f"{checkpoint.path} is from epoch {checkpoint.content.get('epoch')}. If "
+        f"{checkpoint.monitor[0]} chose it, its served weights are flattered, and it lacks later "
+        "averages."
+    )
 
 
 def _score_cell(record: dict[str, Any], score: str, with_interval: bool) -> str:

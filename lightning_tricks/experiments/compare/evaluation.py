@@ -85,8 +85,6 @@ class _Collector(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if dataloader_idx:
-            return
         tensors = [leaf for leaf in _tensors(batch) if leaf.ndim]
         size = len(max(tensors, key=Tensor.dim)) if tensors else 1
         self.result.checksum += sum(
@@ -94,7 +92,7 @@ class _Collector(Callback):
         )
         self.result.samples += size
         self.seconds.append((time.perf_counter() - self._since) / size)
-        if member := getattr(pl_module, "log_probabilities", None):
+        if dataloader_idx == 0 and (member := getattr(pl_module, "log_probabilities", None)):
             with trainer.precision_plugin.forward_context():
                 columns = list(member(batch))
             if self.run.ensemble:
@@ -137,6 +135,8 @@ class Evaluator:
     def __init__(self, run: Run, data: Any = None) -> None:
         self.run = run
         is_loader = data is not None and not has_class(data, "LightningDataModule")
+        if isinstance(data, list) and _tensors(data):
+            data = Batches(data)
         self.loader = data if is_loader else None
         self.data = None if is_loader else data or run.data
 
@@ -190,7 +190,11 @@ class Evaluator:
             if loader is None:
                 loader = getattr(self.source, f"{split}_dataloader")()
             if isinstance(loader, list | tuple | dict) and not _tensors(loader):
-                return []
+                several = loader.values() if isinstance(loader, dict) else loader
+                parts = [_by_samples(one) if _has_plain_batches(one) else [] for one in several]
+                if len(set(map(len, parts))) > 1:
+                    return []
+                return [list(fold) for fold in zip(*parts, strict=True)]
             if _has_plain_batches(loader):
                 return _by_samples(loader)
             batches = list(loader)

@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_tricks.core.metrics import choose_metric, monitored
 from lightning_tricks.experiments.compare.evaluation import Evaluator
 from lightning_tricks.experiments.compare.rows import Row, matching_scores, per_sample
-from lightning_tricks.runs.ensembling import NoEnsembleError
+from lightning_tricks.runs.ensemble_outputs import NoEnsembleError
 from lightning_tricks.runs.run import NeedsDataError, Run
 from lightning_tricks.storage.described import Described
 
@@ -64,12 +64,17 @@ class Scorer:
                 row = Row(title or name, {s: evaluator.score(s) for s in self.splits}, networks)
                 if self._first is None:
                     self._settle_metric(run, row)
+                if networks > 1 and math.isnan(row.metrics.get(self.metric, 0)):
+                    raise NoEnsembleError(
+                        f"Its {self.metric} is NaN. A loss that forward returns cannot be "
+                        "averaged: compute it in the step, from the outputs."
+                    )
                 self._require_same_samples(run, row)
                 self.add_units(row)
                 if self.score is None:
                     row.units = self._by_folds(run, row.metrics.get(self.metric, math.nan))
         except (FloatingPointError, NeedsDataError, NoEnsembleError) as error:
-            self.skipped[title or name] = str(error)
+            self.skipped[title or name] = str(error).replace(name, title or name)
             return None
         return row
 

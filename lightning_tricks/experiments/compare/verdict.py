@@ -67,6 +67,9 @@ def judge(scorer: Scorer, rows: Sequence[Row]) -> Verdict:
         return Verdict(
             best.name, gain, True, f"Use {best.name}: {scorer.metric} changes by {figure}."
         )
+    if max(scorer.sign * gain.low, scorer.sign * gain.high) < 0:
+        text = f"{best.name} has the best {scorer.metric} by luck: that choice gives {figure}."
+        return Verdict(best.name, gain, False, text)
     text = (
         f"{best.name} has the best {scorer.metric}, but the data are too few to tell that it "
         f"helps: choosing the best row gives {figure}."
