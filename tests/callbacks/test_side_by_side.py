@@ -30,6 +30,7 @@ class Scoring(Toy):
     def on_validation_epoch_end(self):
         self.validations += 1
         self.log("median", torch.stack(self.kept).median(), sync_dist=True)
+        self.log("sum", sum(self.kept), reduce_fx="sum", batch_size=3, sync_dist=True)
         self.kept.clear()
         if "worst/dataloader_idx_1" in (shown := self.trainer.callback_metrics):
             self.log("double", 2 * shown["worst/dataloader_idx_1"], sync_dist=True)
@@ -73,6 +74,17 @@ def check_against_separate_runs(loaders=2, **options):
 )
 def test_each_score_is_that_of_a_run_with_only_those_weights(loaders, options):
     check_against_separate_runs(loaders, **options)
+
+
+@pytest.mark.parametrize("loaders", [1, 2])
+def test_the_raw_scores_go_on_when_the_only_average_begins(loaders):
+    together, _ = scores([SideBySide(), SWA(1)], loaders)
+    for label, callbacks in {"raw": [], "SWA(start=1)": [SWA(1)]}.items():
+        for row, expected in zip(together, scores(callbacks, loaders)[0], strict=True):
+            names = [name for name in expected if "train" not in name and "_epoch" not in name]
+            assert {"median", "sum"} < set(names)
+            for name in names:
+                assert row[f"{name}/{label}"] == pytest.approx(expected[name], rel=1e-5), name
 
 
 def test_the_scores_reach_loggers_and_can_be_monitored():

@@ -43,6 +43,7 @@ class Score:
     """The values that were logged under one name, and how to reduce them."""
 
     arguments: dict[str, Any]
+    is_from_epoch_end: bool
     values: list[Tensor] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
 
@@ -95,6 +96,7 @@ class ExtraValidation:
         self.scores: dict[str, Score] = {}
         self._batch: Any = None
         self._loader: int | None = None
+        self._is_ending = False
 
     def run(self) -> dict[str, Tensor]:
         trainer = self.trainer
@@ -121,6 +123,7 @@ class ExtraValidation:
             self._steps(batches, numbered)
             # The hook may read what the steps have logged.
             shown.update(self._results())
+            self._is_ending = True
             pl_module.on_validation_epoch_end()
             results = self._results()
             pl_module.on_validation_end()
@@ -153,7 +156,8 @@ class ExtraValidation:
     def _log(self, *args: Any, **kwargs: Any) -> None:
         if arguments := log_arguments(*args, **kwargs):
             name = logged_name(arguments, self._loader)
-            self.scores.setdefault(name, Score(arguments)).add(arguments, self._batch)
+            score = self.scores.setdefault(name, Score(arguments, self._is_ending))
+            score.add(arguments, self._batch)
 
     def _results(self) -> dict[str, Tensor]:
         return {name: score.result(self.trainer) for name, score in self.scores.items()}

@@ -58,7 +58,6 @@ class SideBySide(Callback):
         serving = [averager for averager in begun if averager.serves] or [None]
         # Lightning's own pass gives one row, unless it mixes averages of different parts.
         echoed = rows.pop(serving[0]) if len(serving) == 1 else []
-        self._extra = {}
         with raw_weights(trainer):
             for averager, labels in rows.items():
                 validation = ExtraValidation(trainer, pl_module)
@@ -80,25 +79,37 @@ class SideBySide(Callback):
         if self._echo:
             self._echo.loader = dataloader_idx
 
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._log_extra(from_epoch_end=True)
+
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self._echo:
-            return
-        self._echo.loader = None
+        if self._echo:
+            self._echo.loader = None
+        self._log_extra(from_epoch_end=False)
+
+    def _log_extra(self, from_epoch_end: bool) -> None:
+        """Log scores in another hook than the module did.
+
+        A row that was echoed becomes an extra one when an average begins, and Lightning refuses a
+        name that one hook logs in two ways.
+        """
         for name, (result, score) in self._extra.items():
-            self._echo.log(
-                name,
-                result,
-                logger=score.arguments["logger"],
-                add_dataloader_idx=False,
-                sync_dist=score.is_synchronised,
-                rank_zero_only=score.arguments["rank_zero_only"],
-            )
-        self._extra = {}
+            if self._echo and score.is_from_epoch_end == from_epoch_end:
+                self._echo.log(
+                    name,
+                    result,
+                    logger=score.arguments["logger"],
+                    add_dataloader_idx=False,
+                    batch_size=1,
+                    sync_dist=score.is_synchronised,
+                    rank_zero_only=score.arguments["rank_zero_only"],
+                )
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._echo:
             self._echo.remove()
             self._echo = None
+        self._extra = {}
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
