@@ -36,12 +36,13 @@ def _print_summary(folder: RunFolder) -> None:
     seconds = summary.pop("seconds")
     # A detector has a score for each class too.
     validated = [name for name in summary if is_validated(name) and "_ap/" not in name]
+    width = max([28, *map(len, validated or summary)])
     for name in validated or summary:
-        print(f"{name:<28} {float('nan') if summary[name] is None else summary[name]:.4f}")
-    print(f"{'seconds':<28} {seconds:.0f}")
+        print(f"{name:<{width}} {float('nan') if summary[name] is None else summary[name]:.4f}")
+    print(f"{'seconds':<{width}} {seconds:.0f}")
     for place in folder.checkpoints, folder.figures:
         if place.exists():
-            print(f"{place.name:<28} {place}")
+            print(f"{place.name:<{width}} {place}")
 
 
 @contextmanager
