@@ -11,7 +11,7 @@ from lightning_tricks import callbacks
 # Arguments without a default, or whose default does not suit a toy, by their name.
 ARGUMENTS = {"threshold": 0.2, "blocks": "0", "start": 1, "cycles": 2, "every_n_steps": 4}
 ARGUMENTS |= {"generator": "painter", "noise_size": 4, "l2": 0.1, "limit": 0.5, "period": 3}
-OWN_TO_A_RUN = {"folder", "token"}
+OWN_TO_A_RUN = {"run", "folder", "token"}
 NAMES = callbacks.__all__
 
 
