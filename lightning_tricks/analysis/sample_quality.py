@@ -27,7 +27,8 @@ def quality_scores(real: Tensor, fake: Tensor, logits: Tensor | None = None) -> 
     given: Any = nn.Identity()
     given.num_features = real.shape[1]
     # torchmetrics warns that it keeps features, and draws subsets from the global generator.
-    with warnings.catch_warnings(action="ignore"), preserved_rng(real.device):
+    with warnings.catch_warnings(), preserved_rng(real.device):
+        warnings.simplefilter("ignore")
         torch.default_generator.manual_seed(0)
         frechet = FrechetInceptionDistance(given, sync_on_compute=False).to(real.device)
         subsets = 1 if max(len(real), len(fake)) <= KERNEL_SUBSET else KERNEL_SUBSETS

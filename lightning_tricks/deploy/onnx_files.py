@@ -98,7 +98,8 @@ def save_onnx(
     if _takes_any_number(network):
         free_batch = [tuple(free_batch)]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         program = torch.onnx.export(
             folded,
             tuple(example[:2].contiguous() for example in examples),

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Self
 
 # The channels of each anchor: x, y, width, height, objectness, and then the classes.
 OBJECTNESS, CLASSES = 4, 5

@@ -82,6 +82,7 @@ class Classifier(Task):
         weights: A checkpoint or safetensors file to start from, with any class count.
         channels_last: Use the faster memory layout. By default it is on for the networks of this
             library, timm and torchvision, unless a strided 1x1 convolution has under 8 inputs.
+        compile: Run the training step through `torch.compile`. It pays in long runs on a GPU.
     """
 
     monitor = "val/accuracy"
@@ -102,8 +103,9 @@ class Classifier(Task):
         preprocess: MeanImage | None = None,
         weights: str | Path | None = None,
         channels_last: bool | None = None,
+        compile: bool = False,
     ) -> None:
-        super().__init__()
+        super().__init__(compile)
         if not 0 <= label_smoothing < 1:
             raise ValueError(f"label_smoothing must be in [0, 1), not {label_smoothing}")
         if min(mixup, cutmix) < 0:

@@ -1,7 +1,7 @@
 """What the tasks share: rebuilding from a checkpoint, scheduling and logging."""
 
 from collections.abc import Collection
-from typing import IO, Any, Literal, Self
+from typing import IO, Any, Literal
 
 import torch
 from lightning.pytorch import Callback
@@ -11,6 +11,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
+from typing_extensions import Self
 
 from lightning_tricks.callbacks import ExactResume, LearningCurves
 from lightning_tricks.callbacks.checkpoint_editing import describe_weights
@@ -41,8 +42,9 @@ class Task(Described, EvaluationLoop):
 
     config_section = "model"
 
-    def __init__(self) -> None:
+    def __init__(self, compile: bool = False) -> None:
         super().__init__()
+        self.compiles = compile
         self.record_arguments()
         self._has_new_score = False
 

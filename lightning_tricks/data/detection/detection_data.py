@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from matplotlib.figure import Figure
 from torch import Tensor
 from torch.utils.data import DataLoader
+from typing_extensions import Self
 
 from lightning_tricks.data.decoding import Size, as_size, image_size
 from lightning_tricks.data.detection.annotations import Report
