@@ -1,7 +1,6 @@
 """Datasets that hand out whole batches, from memory or from disk."""
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,21 +8,26 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from lightning_tricks.core.progress import progress
 from lightning_tricks.data.batch_augmentation import Padding, random_flip, random_shift
-from lightning_tricks.data.decoding import Size, UnreadableImageError, read_image, to_tensor
+from lightning_tricks.data.decoding import Size, read_image, to_tensor
 from lightning_tricks.data.image_format import ImageFormat
 from lightning_tricks.data.labelled import LabelledImages
+from lightning_tricks.data.levels import Levels
+from lightning_tricks.data.verifying import decode_each, readable_rows
 
 Batch = tuple[Tensor, Tensor]
-CHUNK = 64
 
 
 class ImageReader:
     """Decodes the images of a split, one by one, to uint8 CHW tensors."""
 
-    def __init__(self, split: LabelledImages, channels: int, size: Size | None) -> None:
-        self.split, self.channels, self.size = split, channels, size
+    def __init__(
+        self, split: LabelledImages, channels: int, size: Size | None, levels: Levels | None = None
+    ) -> None:
+        self.split = split
+        self.channels = channels
+        self.size = size
+        self.levels = levels
 
     def __len__(self) -> int:
         return len(self.split)
@@ -31,31 +35,24 @@ class ImageReader:
     def __getitem__(self, index: int) -> Tensor:
         image = self.split.images[index]
         if self.split.on_disk:
-            return read_image(str(image), self.channels, self.size)
+            return read_image(str(image), self.channels, self.size, self.levels)
         return to_tensor(Image.fromarray(image), self.channels, self.size)
 
-    def read_all(self, into: Tensor | None = None) -> None:
-        """Decode every image, keeping them if there is a place. Name all that are unreadable."""
+    def read_all(self) -> tuple[Tensor, dict[int, str]]:
+        """Return the images that can be read, and the error of each other row."""
+        assert self.size is not None
+        images = torch.empty(len(self), self.channels, *self.size, dtype=torch.uint8)
+        pixels = images.numpy()
 
-        def failures(start: int) -> Iterator[str]:
-            for index in range(start, min(start + CHUNK, len(self))):
-                try:
-                    image = self[index]
-                except UnreadableImageError as error:
-                    yield str(error)
-                else:
-                    if into is not None:
-                        into.numpy()[index] = image.numpy()
+        def keep(row: int) -> None:
+            pixels[row] = self[row].numpy()
 
-        starts = range(0, len(self), CHUNK)
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            results = pool.map(lambda start: list(failures(start)), starts)
-            chunks = progress(results, "Reading images", len(starts))
-            errors = [error for chunk in chunks for error in chunk]
+        errors = decode_each(len(self), keep)
         if errors:
-            more = [f"and {len(errors) - 20} more"] if len(errors) > 20 else []
-            lines = [f"Cannot read {len(errors)} image(s). Replace or remove them:", *errors[:20]]
-            raise UnreadableImageError("\n  ".join(lines + more))
+            # Close the gaps in place, since a copy would double the memory.
+            for place, row in enumerate(readable_rows(len(self), errors)):
+                pixels[place] = pixels[row]
+        return images[: len(self) - len(errors)], errors
 
 
 class ImageBatches(Dataset[Batch]):

@@ -1,33 +1,126 @@
 """Image files to uint8 tensors, the same way for training, validation and prediction."""
 
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, JpegImagePlugin
 from torch import Tensor
+
+from lightning_tricks.data.levels import Levels, deep_pixels, to_bytes
 
 Size = tuple[int, int]  # height, width
 
 GREY_MODES = {"1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F"}
 MAX_PIXELS = 150_000_000
+JPEG_END = b"\xff\xd9"
+# What Pillow's plugins raise for a damaged file.
+DAMAGE = (
+    OSError,
+    SyntaxError,
+    ValueError,
+    EOFError,
+    IndexError,
+    TypeError,
+    RuntimeError,
+    struct.error,
+)
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class UnreadableImageError(ValueError):
     """A file that should hold an image does not."""
 
 
+@cache
+def _reads_heic() -> bool:
+    try:
+        from pillow_heif import register_heif_opener
+    except ImportError:
+        return False
+    register_heif_opener()
+    return True
+
+
+def _open(path: str) -> Image.Image:
+    try:
+        return Image.open(path)
+    except Image.UnidentifiedImageError:
+        # Phones also put HEIC into files called .jpg.
+        if _reads_heic():
+            return Image.open(path)
+        raise
+
+
 @contextmanager
 def opened(path: str) -> Iterator[Image.Image]:
     """Open an image, and put its path into any error of reading it."""
     try:
-        with Image.open(path) as image:
+        with _open(path) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
             yield image
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise UnreadableImageError(f"{path}: {error}") from error
+    except (*DAMAGE, Image.DecompressionBombError) as error:
+        raise UnreadableImageError(f"{path}: {_cause(path, error)}") from error
+
+
+def _cause(path: str, error: Exception) -> str:
+    if path.lower().endswith((".heic", ".heif")):
+        if _reads_heic():
+            return f"pillow-heif cannot decode it: {str(error).strip()}"
+        return "HEIC needs pillow-heif: pip install 'lightning_tricks[heic]'"
+    return "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else str(error)
+
+
+def _orientation(image: Image.Image) -> object:
+    try:
+        # PNG's own method would decode all pixels.
+        return Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    except DAMAGE:
+        return None
+
+
+def _load(image: Image.Image) -> None:
+    """Decode the pixels. Like a viewer, accept a JPEG that ends early, if most of it is there."""
+    if not isinstance(image, JpegImagePlugin.JpegImageFile):
+        image.load()
+        return
+    # Pillow's own switch for this is global, and would change the user's other code.
+    ending = [JPEG_END]
+
+    def read(count: int) -> bytes:
+        assert image.fp is not None
+        return image.fp.read(count) or (ending.pop() if ending else b"")
+
+    vars(image)["load_read"] = read
+    try:
+        image.load()
+    finally:
+        del image.load_read
+    if not ending:
+        lower_half = np.asarray(image)[image.height // 2 :]
+        if (lower_half == lower_half[-1, -1]).mean() > 0.9 and 127 <= lower_half[
+            -1, -1
+        ].min() <= 128:
+            raise ValueError("the file is cut short, and half of the picture is missing")
+
+
+def check_readable(path: str) -> None:
+    """Decode a file as cheaply as it can be, and raise if that fails."""
+    with opened(path) as image:
+        image.draft(None, (64, 64))
+        _load(image)
 
 
 def is_grey(path: str) -> bool:
@@ -39,8 +132,8 @@ def is_grey(path: str) -> bool:
 def image_size(path: str) -> Size:
     """Tell from the header the height and width of an image once it is upright."""
     with opened(path) as image:
-        # PNG's own method would decode all pixels, and TIFF reports its upright size already.
-        turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        # TIFF reports its upright size already.
+        turned = _orientation(image) in (5, 6, 7, 8)
         return image.size if turned and image.format != "TIFF" else image.size[::-1]
 
 
@@ -52,40 +145,52 @@ def as_size(image_size: int | Sequence[int] | str) -> Size:
     raise ValueError(f"image_size must be one or two sides of 1 to 8192, not {image_size!r}")
 
 
-def read_upright(path: str, draft: Callable[[Size], Size] | None = None) -> Image.Image:
+def _upright(image: Image.Image) -> Image.Image:
+    turn = TURNS.get(_orientation(image))  # type: ignore[call-overload]
+    return image if turn is None else image.transpose(turn)
+
+
+def read_deep(path: str) -> np.ndarray | None:
+    """Return the values of an image of more than eight bits, or None for any other."""
+    with opened(path) as image:
+        return deep_pixels(image)
+
+
+def read_upright(
+    path: str, draft: Callable[[Size], Size] | None = None, levels: Levels | None = None
+) -> Image.Image:
     """Decode to eight bits. A JPEG may come as small as `draft` makes its width and height."""
     with opened(path) as image:
         if draft:
             image.draft(None, draft(image.size))
-        ImageOps.exif_transpose(image, in_place=True)
-        return to_eight_bits(image)
+        _load(image)
+        return to_eight_bits(_upright(image), levels)
 
 
-def read_image(path: str, channels: int, size: Size | None) -> Tensor:
+def read_image(path: str, channels: int, size: Size | None, levels: Levels | None = None) -> Tensor:
     """Return an upright CHW image with 1 or 3 channels, scaled and centre-cropped to `size`."""
     # Keep twice what the resize needs.
-    image = read_upright(path, (lambda _: (2 * max(size),) * 2) if size else None)
+    image = read_upright(path, (lambda _: (2 * max(size),) * 2) if size else None, levels)
     return to_tensor(image, channels, size)
 
 
-def read_reduced(path: str, channels: int, factor: int) -> Tensor:
+def read_reduced(path: str, channels: int, factor: int, levels: Levels | None = None) -> Tensor:
     """Return an upright CHW image whose sides are `factor` times shorter."""
     if factor == 1:
-        return read_image(path, channels, None)
+        return read_image(path, channels, None, levels)
     height, width = (-(-side // factor) for side in image_size(path))
-    image = read_upright(path, lambda size: (size[0] // factor or 1, size[1] // factor or 1))
+    image = read_upright(
+        path, lambda size: (size[0] // factor or 1, size[1] // factor or 1), levels
+    )
     image = image.convert("L" if channels == 1 else "RGB")
     return to_tensor(image.resize((width, height), Image.Resampling.BOX), channels, None)
 
 
-def to_eight_bits(image: Image.Image) -> Image.Image:
+def to_eight_bits(image: Image.Image, levels: Levels | None = None) -> Image.Image:
     """Scale deep images, which Pillow would clip, and lay transparent ones on white."""
-    if image.mode.startswith("I") or image.mode == "F":
-        white = 1 if image.mode == "F" else 65535
-        pixels = np.asarray(image)
-        if not (pixels.min() >= 0 and pixels.max() <= white):
-            raise ValueError(f"its values lie outside 0 to {white}; rescale it")
-        return Image.fromarray((pixels * (255 / white)).round().astype(np.uint8))
+    pixels = deep_pixels(image)
+    if pixels is not None:
+        return Image.fromarray(to_bytes(pixels, levels))
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image

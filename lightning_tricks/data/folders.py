@@ -1,35 +1,33 @@
-"""Datasets laid out as one folder for each class."""
+"""Finding the files below a folder: each of them once, and none that a run wrote."""
 
 import os
+import re
 import unicodedata
-import warnings
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import numpy as np
-
-from lightning_tricks.data.labelled import LabelledImages, Splits
-from lightning_tricks.data.split_names import SPLIT_NAMES
+from lightning_tricks.data.split_names import split_of
+from lightning_tricks.storage.run_folder import RunFolder
 
 # HEIC is listed although Pillow needs a plugin for it: such photos must not be skipped silently.
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".jp2", ".png", ".bmp", ".gif", ".tif", ".tiff"),
     *(".webp", ".avif", ".heic", ".heif", ".pbm", ".pgm", ".ppm", ".pnm"),
 )
-UNLABELLED = "image"
+SYSTEM_FOLDERS = "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"
+RUN_NAME = re.compile(r"version_\d+")
+WANDB_RUN_NAME = re.compile(r"(offline-)?run-\d{8}_\d{6}-\w+")
+#: The folders in which our commands, Lightning and W&B collect their runs.
+RUN_ROOTS = "runs", "lightning_logs", "wandb"
 
 
 def is_visible(name: str) -> bool:
-    return not name.startswith(".") and name not in ("__MACOSX", "__pycache__", "@eaDir")
+    return not name.startswith(".") and name not in SYSTEM_FOLDERS
 
 
 def is_image(name: str) -> bool:
     return is_visible(name) and name.lower().endswith(IMAGE_SUFFIXES)
-
-
-def subfolders(folder: Path) -> list[Path]:
-    entries = [entry for entry in os.scandir(folder) if is_visible(entry.name) and entry.is_dir()]
-    return sorted((Path(entry) for entry in entries), key=class_name)
 
 
 def class_name(folder: Path) -> str:
@@ -37,92 +35,127 @@ def class_name(folder: Path) -> str:
     return unicodedata.normalize("NFC", folder.name)
 
 
+def is_output(folder: Path) -> bool:
+    """Tell whether a folder is a run's, or only collects runs."""
+    if WANDB_RUN_NAME.fullmatch(folder.name):
+        return True
+    if RUN_NAME.fullmatch(folder.name):
+        run = RunFolder(folder)
+        marks = run.lock, run.metrics, run.checkpoints, folder / "hparams.yaml"
+        return any(mark.exists() for mark in marks) or not any(folder.iterdir())
+    if folder.name in RUN_ROOTS:
+        return _leads_to_a_run(folder, depth=4)
+    return False
+
+
+def _leads_to_a_run(folder: Path, depth: int) -> bool:
+    with os.scandir(folder) as entries:
+        children = [Path(entry) for entry in entries if entry.is_dir(follow_symlinks=False)]
+    if any(map(is_output, children)):
+        return True
+    return depth > 1 and any(_leads_to_a_run(child, depth - 1) for child in children)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    # Unlike the entry's own method, this survives a link to itself.
+    return os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112
+
+
+def _leads_back(link: str) -> bool:
+    """Tell whether a link points at a folder that holds it."""
+    return Path(link).parent.resolve().is_relative_to(Path(link).resolve())
+
+
+def _may_enter(entry: os.DirEntry[str]) -> bool:
+    if entry.is_symlink() and _leads_back(entry.path):
+        return False
+    return not is_output(Path(entry))
+
+
+def _visible_entries(folder: str | Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        visible = [entry for entry in entries if is_visible(entry.name)]
+    return sorted(visible, key=lambda entry: entry.name)
+
+
+def subfolders(folder: Path) -> list[Path]:
+    """Return the folders in a folder that may hold data."""
+    found = [Path(e) for e in _visible_entries(folder) if _is_folder(e) and _may_enter(e)]
+    return sorted((path for path in found if not _holds_only_runs(path)), key=class_name)
+
+
+def _holds_only_runs(folder: Path, depth: int = 3) -> bool:
+    """Recognise a `default_root_dir` of any name."""
+    found = False
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if is_image(entry.name):
+                return False
+            if is_visible(entry.name) and entry.is_dir(follow_symlinks=False):
+                found = is_output(Path(entry))
+                found = found or (depth > 1 and _holds_only_runs(Path(entry), depth - 1))
+                if not found:
+                    return False
+    return found
+
+
+def files_in(folder: Path) -> list[str]:
+    """Return the files that lie directly in a folder, sorted."""
+    return [entry.path for entry in _visible_entries(folder) if not _is_folder(entry)]
+
+
+def walk(folder: Path, wanted: Callable[[str], bool] = is_visible) -> Iterator[str]:
+    """Yield the files at any depth below a folder.
+
+    What links lead to comes last, and only if it is new. Links that put one folder or image into
+    several splits are all followed, since they are what defines those splits.
+    """
+    seen: set[tuple[str, str | None]] = set()
+    linked_images: list[tuple[str, str | None]] = []
+    waiting: deque[tuple[str, str, str | None]] = deque()
+    waiting.append((str(folder), os.path.realpath(folder), None))
+    while waiting:
+        parent, real_parent, split = waiting.pop()
+        if (real_parent, split) in seen:
+            continue
+        seen.add((real_parent, split))
+        for entry in _visible_entries(parent):
+            if _is_folder(entry):
+                if _may_enter(entry):
+                    queue = waiting.appendleft if entry.is_symlink() else waiting.append
+                    queue((entry.path, os.path.realpath(entry), split_of(entry.name) or split))
+            elif wanted(entry.name):
+                # Stores of blobs link equal label files to one, so only images count as repeated.
+                if entry.is_symlink() and is_image(entry.name):
+                    linked_images.append((entry.path, split))
+                else:
+                    yield entry.path
+    for path, split in sorted(linked_images, key=lambda pair: pair[0]):
+        target = os.path.realpath(path)
+        real_parent, name = os.path.split(target)
+        was_listed = (real_parent, split) in seen and is_image(name) and os.path.lexists(target)
+        if not was_listed and (target, split) not in seen:
+            seen.add((target, split))
+            yield path
+
+
 def find_files(folder: Path, wanted: Callable[[str], bool] = is_visible) -> list[str]:
     """Return the files at any depth below a folder, sorted."""
-
-    def fail(error: OSError) -> None:
-        raise error
-
-    paths = []
-    for parent, children, names in os.walk(folder, onerror=fail, followlinks=True):
-        children[:] = filter(is_visible, children)
-        paths += [parent + os.sep + name for name in names if wanted(name)]
-    return sorted(paths)
+    return sorted(walk(folder, wanted))
 
 
 def find_images(folder: Path) -> list[str]:
     return find_files(folder, is_image)
 
 
+def has_image(folder: Path) -> bool:
+    return any(walk(folder, is_image))
+
+
 def input_images(source: str | Path) -> list[str]:
     """Return one file, or the images below a folder."""
     source = Path(source).expanduser()
-    if not (files := [str(source)] if source.is_file() else find_images(source)):
+    files = [str(source)] if source.is_file() else find_images(source)
+    if not files:
         raise ValueError(f"There are no images in {source}.")
     return files
-
-
-def read_class_folders(folder: Path, allow_unlabelled: bool = False) -> LabelledImages:
-    """List `folder/<class>/**/<image>` or, if that is allowed, `folder/<image>` as one class."""
-    classes = subfolders(folder)
-    loose = sorted(entry.path for entry in os.scandir(folder) if is_image(entry.name))
-    if allow_unlabelled and loose and not any(map(find_images, classes)):
-        return LabelledImages(np.array(loose), np.zeros(len(loose), np.int64), [UNLABELLED])
-    if not classes:
-        raise ValueError(
-            f"{folder} has no class folders. Lay it out as [train/]<class>/<image>."
-            + " For a GAN, pass allow_unlabelled=True." * bool(loose)
-        )
-    files = [find_images(path) for path in classes]
-    if empty := [str(path) for path, found in zip(classes, files, strict=True) if not found]:
-        raise ValueError(f"No images in {', '.join(empty)}. Add some, or remove the folder.")
-    if allow_unlabelled and len(loose) > sum(map(len, files)):
-        raise ValueError(
-            f"{folder} holds {len(loose)} images of no class, and fewer in {classes[0]}. "
-            "Move all of them into class folders, or none."
-        )
-    if loose:
-        warnings.warn(
-            f"Left out {len(loose)} image(s) of no class, such as {loose[0]}", stacklevel=2
-        )
-    return LabelledImages(
-        # Unlike a list, an array of fixed-width strings is not copied into each forked worker.
-        images=np.array([path for found in files for path in found]),
-        labels=np.repeat(np.arange(len(classes)), [len(found) for found in files]),
-        classes=[class_name(path) for path in classes],
-    )
-
-
-def read_folder_splits(root: Path, allow_unlabelled: bool = False) -> Splits:
-    """Read `root/<split>/<class>/`, or `root/<class>/` as a training split alone."""
-    children = subfolders(root)
-    folders = {}
-    for split, names in SPLIT_NAMES.items():
-        matches = [child for child in children if child.name.lower() in names]
-        if len(matches) > 1:
-            raise ValueError(f"Both {matches[0]} and {matches[1]} could be the {split} split.")
-        if matches:
-            folders[split] = matches[0]
-
-    # A folder of pictures called "train" is a class, like "bus" beside it.
-    others = [child for child in children if child not in folders.values()]
-    if not children or (others and not any(map(subfolders, folders.values()))):
-        return {"train": read_class_folders(root, allow_unlabelled)}
-    if "train" not in folders:
-        raise ValueError(f"{root} has a {next(iter(folders))} split but no folder called train.")
-    if len(folders) == 1 and (extra := next(filter(find_images, others), None)):
-        raise ValueError(
-            f"{folders['train']} looks like a split, but {extra} looks like a class. "
-            "Use the first as the root, or call the second val or test."
-        )
-    labelled = subfolders(folders["train"])
-    if (
-        labelled
-        and "test" in folders
-        and not subfolders(folders["test"])
-        and find_images(folders["test"])
-    ):
-        warnings.warn(f"Left out {folders.pop('test')}: it has no class folders", stacklevel=2)
-    return {
-        split: read_class_folders(folder, allow_unlabelled) for split, folder in folders.items()
-    }

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from typing_extensions import Self
 
 from lightning_tricks.core.progress import progress
+from lightning_tricks.data.remembered import remembered
 
 Keys = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -59,7 +60,7 @@ def identify(images: NDArray) -> Identities:
         keys = [key_of(image.tobytes()) for image in images]
         return Identities(np.array(keys, np.int64), np.full(len(images), NO_PATH, np.int64))
     files = images.tolist()
-    return Identities(_content_keys(files), _path_keys(files))
+    return Identities(remembered("content", files, _content_keys), _path_keys(files))
 
 
 def key_of(content: bytes) -> int:

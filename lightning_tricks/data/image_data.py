@@ -15,12 +15,14 @@ from torchvision.transforms import v2
 
 from lightning_tricks.data.batch_augmentation import Padding
 from lightning_tricks.data.batches import Batch, FinishBatch, ImageBatches, ImageReader
+from lightning_tricks.data.class_folders import read_class_folders
 from lightning_tricks.data.decoding import Size, as_size
 from lightning_tricks.data.facts import DataFacts
-from lightning_tricks.data.folders import input_images, read_class_folders
+from lightning_tricks.data.folders import input_images
 from lightning_tricks.data.image_format import (
     ImageFormat,
     channel_statistics,
+    of_readable,
     read_format,
     usual_channels,
     usual_size,
@@ -34,6 +36,7 @@ from lightning_tricks.data.sources import is_fixed, read_splits
 from lightning_tricks.data.split_data import SplitData
 from lightning_tricks.data.split_names import SPLITS
 from lightning_tricks.data.unrecorded_split import UnrecordedSplit
+from lightning_tricks.data.verifying import readable_inputs, readable_rows, unreadable_files
 from lightning_tricks.storage.specs import UNSAVED
 
 # Rounding moves a measured mean by far less, and another sample of images by far more.
@@ -205,7 +208,8 @@ class ImageData(SplitData):
         check_batch_pixels(min(self.batch_size, len(train)), size)
         # Images of their original sizes are measured as thumbnails.
         sample = ImageReader(train.spread(512), channels, size or (64, 64))
-        mean, std = channel_statistics(sample[index] / 255 for index in range(len(sample)))
+        images = of_readable(sample.__getitem__, range(len(sample)))
+        mean, std = channel_statistics(image / 255 for image in images)
         return {"mean": mean, "std": std}
 
     @cached_property
@@ -262,19 +266,30 @@ class ImageData(SplitData):
         return self._split(name).relabel(self.class_names)
 
     def _load_split(self, name: str) -> ImageBatches:
+        split = self.listed(name)
+        pixels, errors = self._decode(split)
+        split = split.select(self._leave_out(split.images, errors))
         transform = self._train_transform if name == "train" else self._eval_transform
-        return self._load(self.listed(name), transform)
+        return self._batches(split, pixels, transform)
 
-    def _load(self, split: LabelledImages, transform: v2.Compose | None) -> ImageBatches:
-        channels, size = self.format.channels, self.format.size
+    def _reader(self, split: LabelledImages) -> ImageReader:
+        return ImageReader(split, self.format.channels, self.format.size, self.format.levels)
+
+    def _decode(self, split: LabelledImages) -> tuple[Tensor | None, dict[int, str]]:
+        """Return the readable images if they fit in memory, and the errors of the other rows."""
+        size = self.format.size
         check_batch_pixels(min(self.batch_size, len(split)), size)
-        reader = ImageReader(split, channels, size)
-        images: Tensor | ImageReader = reader
-        if size and len(split) * channels * math.prod(size) <= self.memory_limit_gb * 1e9:
-            images = torch.empty(len(split), channels, *size, dtype=torch.uint8)
-            reader.read_all(into=images)
-        elif self.verify:
-            ImageReader(split, channels, (1, 1)).read_all()
+        if (
+            size
+            and len(split) * self.format.channels * math.prod(size) <= self.memory_limit_gb * 1e9
+        ):
+            return self._reader(split).read_all()
+        return None, unreadable_files(split.images) if self.verify and split.on_disk else {}
+
+    def _batches(
+        self, split: LabelledImages, pixels: Tensor | None, transform: v2.Compose | None
+    ) -> ImageBatches:
+        images = self._reader(split) if pixels is None else pixels
         return ImageBatches(images, torch.from_numpy(split.labels), transform)
 
     def _loader(self, dataset: ImageBatches, train: bool = False) -> DataLoader[Batch]:
@@ -318,7 +333,10 @@ class ImageData(SplitData):
         """Return the image files at or below `source`, and a loader of them in that order."""
         files = input_images(source)
         split = LabelledImages(np.array(files), np.zeros(len(files), np.int64), self.class_names)
-        return files, self._loader(self._load(split, self._eval_transform))
+        pixels, errors = self._decode(split)
+        files = readable_inputs(files, errors)
+        split = split.select(readable_rows(len(split), errors))
+        return files, self._loader(self._batches(split, pixels, self._eval_transform))
 
 
 def _measured_statistics(arguments: dict[str, Any]) -> list[str]:

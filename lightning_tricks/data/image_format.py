@@ -1,18 +1,29 @@
 """What a network expects of its images, and how that is read off a training split."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor
 
-from lightning_tricks.data.decoding import Size, image_size, is_grey
+from lightning_tricks.data.decoding import (
+    Size,
+    UnreadableImageError,
+    image_size,
+    is_grey,
+    read_deep,
+)
 from lightning_tricks.data.labelled import LabelledImages, read_class_names
+from lightning_tricks.data.levels import Levels, read_levels, usual_levels
 from lightning_tricks.data.limits import check_batch_pixels
 
 MAX_DEFAULT_SIDE = 224
+MEASURED_IMAGES = 512
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,7 @@ class ImageFormat:
     size: Size | None
     mean: list[float]
     std: list[float]
+    levels: Levels | None = None
 
     def to_pixels(self, images: Tensor) -> Tensor:
         """Undo the normalisation, which gives values from 0 to 1."""
@@ -53,19 +65,47 @@ def read_format(state: Mapping[str, Any]) -> dict[str, Any]:
         if not all(isinstance(value, int | float) and math.isfinite(value) for value in values):
             raise ValueError(f"The stored {name} must hold finite numbers.")
         fields[name] = list(values)
+    fields["levels"] = read_levels(state.get("levels"))
     return fields
+
+
+def of_readable(read: Callable[[Item], Result], images: Iterable[Item]) -> Iterator[Result]:
+    """Pass over unreadable images, which loading names, unless there are no others."""
+    failure = None
+    found = False
+    for image in images:
+        try:
+            result = read(image)
+        except UnreadableImageError as error:
+            failure = failure or error
+        else:
+            found = True
+            yield result
+    if failure and not found:
+        raise UnreadableImageError(f"None of the images can be read, such as {failure}")
+
+
+def measure_levels(files: Sequence[str] | np.ndarray) -> Levels | None:
+    """Return the range that training files of more than eight bits use, if it needs spreading."""
+    rows = np.linspace(0, len(files) - 1, min(MEASURED_IMAGES, len(files))).astype(int)
+    images = of_readable(read_deep, (str(files[row]) for row in rows))
+    return usual_levels(pixels for pixels in images if pixels is not None)
 
 
 def usual_channels(split: LabelledImages) -> int:
     """Return 1 if every image is grey, else 3."""
-    grey = all(map(is_grey, split.images)) if split.on_disk else split.images.ndim == 3
+    grey = all(of_readable(is_grey, split.images)) if split.on_disk else split.images.ndim == 3
     return 1 if grey else 3
+
+
+def _shape(pixels: Any) -> Size:
+    return pixels.shape[:2]
 
 
 def usual_size(split: LabelledImages) -> Size:
     """Return the size that the images share, or else a square of their median short side."""
     sample = split.spread(32)
-    sizes = [image_size(image) if split.on_disk else image.shape[:2] for image in sample.images]
+    sizes = list(of_readable(image_size if split.on_disk else _shape, sample.images))
     if len(set(sizes)) == 1 and min(sizes[0]) <= MAX_DEFAULT_SIDE:
         return sizes[0]
     side = min(int(np.median([min(size) for size in sizes])), MAX_DEFAULT_SIDE)

@@ -1,12 +1,12 @@
 """From a dataset's name or folder to its splits."""
 
-import os
 from pathlib import Path
 
 import numpy as np
 from torchvision import datasets
 
-from lightning_tricks.data.folders import is_image, read_folder_splits
+from lightning_tricks.data.class_folders import read_folder_splits
+from lightning_tricks.data.folders import has_image
 from lightning_tricks.data.fonts import default_fonts, font_files, render_fonts
 from lightning_tricks.data.idx import read_idx_splits
 from lightning_tricks.data.labelled import LabelledImages, Splits
@@ -24,7 +24,7 @@ def read_splits(root: str, download_dir: str, allow_unlabelled: bool = False) ->
     folder = Path(root).expanduser()
     if folder.is_dir():
         # A stray font among class folders of images must not hide them.
-        if not _has_image(folder) and (fonts := font_files(folder)):
+        if not has_image(folder) and (fonts := font_files(folder)):
             return render_fonts(fonts)
         return read_idx_splits(folder) or read_folder_splits(folder, allow_unlabelled)
     name = _plain_name(root)
@@ -48,12 +48,6 @@ def is_fixed(root: str) -> bool:
 
 def _plain_name(root: str) -> str:
     return root.lower().replace("-", "").replace("_", "")
-
-
-def _has_image(folder: Path) -> bool:
-    return any(
-        is_image(name) for _, _, names in os.walk(folder, followlinks=True) for name in names
-    )
 
 
 def read_digits() -> LabelledImages:

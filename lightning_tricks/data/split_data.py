@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.trainer.states import TrainerStatus
-from lightning.pytorch.utilities import rank_zero_warn, suggested_max_num_workers
-from numpy.typing import ArrayLike
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn, suggested_max_num_workers
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader
 from typing_extensions import Self
@@ -21,14 +21,21 @@ from lightning_tricks.data.division import Division, Part
 from lightning_tricks.data.facts import SplitFacts
 from lightning_tricks.data.identities import Identities, Keys
 from lightning_tricks.data.listing import Listing
+from lightning_tricks.data.report import UNREADABLE, Report
 from lightning_tricks.data.resumable import ResumableLoader
 from lightning_tricks.data.sides import Sides, SplitSettings
 from lightning_tricks.data.split_names import HELD_OUT, SPLITS
 from lightning_tricks.data.split_record import SplitRecord
+from lightning_tricks.data.summary import DataSummary, SplitSummary
 from lightning_tricks.data.unrecorded_split import UnrecordedSplit, rebuild_split
+from lightning_tricks.data.verifying import readable_rows
+from lightning_tricks.reporting.publish import run_folder
 from lightning_tricks.storage.checkpoints import Checkpoint
 from lightning_tricks.storage.described import Described
+from lightning_tricks.storage.files import write_text
 from lightning_tricks.storage.paths import PathLike
+
+REPORTED_PLACES = 20
 
 
 class SplitData(Described, LightningDataModule):
@@ -75,6 +82,11 @@ class SplitData(Described, LightningDataModule):
         self._kept: dict[str, Keys] = {}
         self._datasets: dict[str, tuple[Part, Any]] = {}
         self._warned: set[str] = set()
+        #: What was left out, clipped or assumed in reading the dataset.
+        self.report: Any = Report()
+        self._unreadable: set[str] = set()
+        self._shown_report = ""
+        self._shown_summary = ""
 
     # What a kind of dataset provides.
 
@@ -107,7 +119,12 @@ class SplitData(Described, LightningDataModule):
         """Return the images that other values of `SOURCE_ARGUMENTS` give."""
         raise NotImplementedError
 
+    def summary(self) -> DataSummary | None:
+        """Say how the dataset was read. `fit` prints this before training."""
+        return None
+
     def _load_split(self, name: str) -> Any:
+        """Return a dataset of `_split(name)`, less the rows that it hands to `_leave_out`."""
         raise NotImplementedError
 
     def _loader(self, dataset: Any, train: bool = False) -> DataLoader[Any]:
@@ -146,6 +163,10 @@ class SplitData(Described, LightningDataModule):
         if name not in SPLITS:
             raise ValueError(f"Splits are called train, val and test, not {name!r}.")
         part = self._division.part(name)
+        if self._unreadable and len(part.rows):
+            files = self.listing[part.source].images[part.rows]
+            if files.ndim == 1:
+                part = replace(part, rows=part.rows[~np.isin(files, list(self._unreadable))])
         if name in self._kept:
             kept = np.isin(self._division.identities(part).keys, self._kept[name])
             return replace(part, rows=part.rows[kept])
@@ -188,6 +209,9 @@ class SplitData(Described, LightningDataModule):
 
     def sample_keys(self, split: str) -> Keys:
         """Return a hash of the content of each image of a split, in the order of its dataset."""
+        if split in HELD_OUT and self.has_split(split):
+            # Only loading shows which images are left out.
+            self.dataset(split)
         return self._division.identities(self._part(split)).keys
 
     def trained_keys(self) -> Keys:
@@ -213,7 +237,11 @@ class SplitData(Described, LightningDataModule):
         if name not in self._datasets or not self._datasets[name][0].same_images(part):
             # Free the old images before the new ones come.
             self._datasets.pop(name, None)
-            self._datasets[name] = part, self._load_split(name)
+            loaded = self._load_split(name)
+            part = self._part(name)
+            self._datasets[name] = part, loaded
+            if self._stage != "fit":
+                self._warn_of_report()
         if part.left_out and name not in self._warned:
             self._warned.add(name)
             rank_zero_warn(
@@ -221,6 +249,43 @@ class SplitData(Described, LightningDataModule):
                 f"trained on them: {self._cause()}. {len(part.rows):,} remain."
             )
         return self._datasets[name][1]
+
+    def _leave_out(self, images: NDArray, errors: dict[int, str]) -> NDArray[np.intp]:
+        """Drop a split's unreadable images, given their errors by row. Return the other rows."""
+        lost = Report()
+        for error in errors.values():
+            lost.add(UNREADABLE, error)
+        lost.refuse_heavy_losses({UNREADABLE: "Replace or remove them."}, len(images) - len(errors))
+        for row, error in errors.items():
+            self._unreadable.add(str(images[row]))
+            self.report.add(UNREADABLE, error)
+        return readable_rows(len(images), errors)
+
+    def _split_summaries(self, origins: Mapping[str, str]) -> dict[str, SplitSummary]:
+        """Count each split's images. `origins` says where the listed splits came from."""
+        summaries = {}
+        for name in filter(self.has_split, SPLITS):
+            part = self._part(name)
+            origin = f"from {origins.get(part.source, self.root)}"
+            if part.source != name:
+                setting = "fold" if self.settings.fold else "val_fraction"
+                value = getattr(self.settings, setting)
+                origin = f"held out of the training images ({setting} {value})"
+            summaries[name] = SplitSummary(len(part.rows), origin)
+        return summaries
+
+    def _warn_of_report(self) -> None:
+        """List what was left out or assumed, if there is anything new."""
+        whole = self.report.text()
+        if whole == self._shown_report or hasattr(self, "_show_report"):
+            return
+        self._shown_report = whole
+        text = self.report.text(REPORTED_PLACES)
+        if self.trainer and self.trainer.is_global_zero and text != whole:
+            path = run_folder(self.trainer) / "data_report.txt"
+            write_text(path, whole)
+            text += f"\nAll of them are in {path}."
+        rank_zero_warn(f"In {self.root}:\n{text}")
 
     def _split_facts(self, name: str, decoded: Tensor | list[Tensor] | None) -> SplitFacts:
         images = self._split(name).images
@@ -235,6 +300,11 @@ class SplitData(Described, LightningDataModule):
             # A fault in any split should show now, not after hours of training.
             for name in ("train", *filter(self.has_split, HELD_OUT)):
                 self.dataset(name)
+            summary = str(self.summary() or "")
+            if summary != self._shown_summary:
+                self._shown_summary = summary
+                rank_zero_info(summary)
+            self._warn_of_report()
 
     # The record.
 

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -62,3 +64,18 @@ def test_values_without_a_known_range_are_refused():
     Image.fromarray(np.full((2, 2), 300.0, np.float32)).save("a.tif")
     with pytest.raises(ValueError, match=r"a\.tif: its values lie outside 0 to 1"):
         read_image("a.tif", 1, None)
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_without_its_last_bytes_is_used(progressive):
+    pixels = np.random.default_rng(0).integers(0, 256, (64, 64, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save("whole.jpg", progressive=progressive)
+    Path("cut.jpg").write_bytes(Path("whole.jpg").read_bytes()[:-20])
+    assert torch.equal(*(read_image(name, 3, None)[:, :40] for name in ("whole.jpg", "cut.jpg")))
+    with pytest.raises(OSError, match="truncated"), Image.open("cut.jpg") as image:
+        image.load()
+
+
+def test_damaged_exif_does_not_cost_the_image():
+    Image.fromarray(UPRIGHT).save("a.png", exif=b"Exif\0\0nonsense")
+    assert np.array_equal(read_image("a.png", 3, None).permute(1, 2, 0), UPRIGHT)

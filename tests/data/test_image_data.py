@@ -11,6 +11,7 @@ from PIL import Image
 from torchvision.transforms import v2
 
 from lightning_tricks.data import ImageData
+from lightning_tricks.data.decoding import read_image
 from lightning_tricks.data.labelled import LabelledImages
 from tests.helpers import write_images
 
@@ -96,13 +97,34 @@ def test_one_colour_image_makes_the_set_rgb(tmp_path):
 
 
 @pytest.mark.parametrize("memory_limit_gb", [2, 0])
-def test_unreadable_images_are_all_named_before_training(tmp_path, memory_limit_gb):
-    write_images(tmp_path, {"train/a": 3, "train/b": 3, "test/a": 1}, (64, 64), ".jpg")
-    whole = (tmp_path / "test/a/0.jpg").read_bytes()
-    (tmp_path / "test/a/cut.jpg").write_bytes(whole[: len(whole) // 2])
-    (tmp_path / "test/a/empty.png").touch()
-    with pytest.raises(ValueError, match=r"(?s)2 image.*cut\.jpg.*empty\.png"):
-        ImageData(tmp_path, memory_limit_gb=memory_limit_gb).setup("fit")
+def test_one_bad_file_costs_one_file(tmp_path, memory_limit_gb):
+    root = write_images(tmp_path / "set", {"a": 20, "b": 20}, (64, 64), ".jpg")
+    clean = ImageData(root, val_fraction=0.3).splits
+    whole = (root / "a/0.jpg").read_bytes()
+    (root / "a/00_cut.jpg").write_bytes(whole[: len(whole) // 3])
+    (root / "b/empty.png").touch()
+    data = ImageData(root, val_fraction=0.3, memory_limit_gb=memory_limit_gb, num_workers=0)
+    with pytest.warns(UserWarning, match=r"(?s)cannot be read \(2\)") as caught:
+        data.setup("fit")
+    assert all(name in str(caught[0].message) for name in ("00_cut.jpg", "empty.png"))
+    for name, split in clean.items():
+        assert data.splits[name].images.tolist() == split.images.tolist()
+        assert len(data.dataset(name)) == len(data.sample_keys(name)) == len(split)
+    with pytest.warns(UserWarning, match=r"00_cut\.jpg"):
+        files, loader = data.unlabelled_dataloader(root / "a")
+    images = data.format.to_pixels(everything(loader)[0]) * 255
+    assert len(files) == 20
+    torch.testing.assert_close(
+        images, torch.stack([read_image(f, 3, None) for f in files]).float(), atol=0.01, rtol=0
+    )
+
+
+def test_many_bad_files_are_an_error_before_training(tmp_path):
+    write_images(tmp_path, {"a": 20, "b": 20})
+    for number in range(6):
+        (tmp_path / f"a/page{number}.png").write_text("<html>")
+    with pytest.raises(ValueError, match=r"(?s)6 image.*page0\.png: it is not an image"):
+        ImageData(tmp_path, val_fraction=0).setup("fit")
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,8 @@ from lightning.pytorch import LightningModule, Trainer
 from PIL import Image
 
 from lightning_tricks.data import DetectionData, ImageData
-from lightning_tricks.data.detection.matching import split_of
 from lightning_tricks.data.sides import TRAIN, VAL, SplitSettings, sides_by_content
-from lightning_tricks.data.split_names import SPLIT_NAMES
+from lightning_tricks.data.split_names import SPLIT_NAMES, split_of
 
 COUNT = 40
 
@@ -341,6 +340,6 @@ def test_a_damaged_state_is_refused(photos):
             photos.data(state | change)
 
 
-def test_both_kinds_of_data_know_the_same_split_names():
+def test_each_name_of_a_split_is_recognised():
     for split, words in SPLIT_NAMES.items():
         assert {split_of(word) for word in words} == {split}

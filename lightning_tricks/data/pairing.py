@@ -1,0 +1,173 @@
+"""Finding the image that a label means, however its name is spelled and its folders are called."""
+
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from functools import cached_property
+from urllib.parse import unquote
+
+from lightning_tricks.data.folders import IMAGE_SUFFIXES
+from lightning_tricks.data.split_names import split_of
+
+# Label Studio puts this before the name of a file that was uploaded or exported.
+UPLOAD_PREFIX = re.compile(r"[0-9a-f]{8}(-|__)(?=.)")
+
+
+def parts(path: str) -> list[str]:
+    """Cut a path or URL from any system into its parts, in the form in which they are compared.
+
+    >>> parts("C:\\\\Set\\\\%C3%89cran.PNG"), parts("/data/local-files/?d=set/a.jpg")[-2:]
+    (['c:', 'set', 'écran.png'], ['set', 'a.jpg'])
+    """
+    if "?" in path:
+        path = path.replace("/?d=", "/")
+        path = path.partition("?")[0] if "://" in path else path
+    text = unicodedata.normalize("NFC", unquote(path, errors="surrogateescape"))
+    return text.lower().replace("\\", "/").split("/")
+
+
+def _without_suffix(name: str) -> str:
+    return name.rpartition(".")[0] if name.endswith(IMAGE_SUFFIXES) else name
+
+
+def image_stem(path: str) -> str:
+    return _without_suffix(parts(path)[-1])
+
+
+def folder_of(path: str) -> str:
+    return path.replace("\\", "/").rpartition("/")[0]
+
+
+def _name_of(path: str) -> str:
+    return path.replace("\\", "/").rpartition("/")[2]
+
+
+def _as_uploaded(stem: str) -> str:
+    """Spell a name as Django, on which Label Studio is built, stores it."""
+    return re.sub(r"[^-\w.]", "", stem.strip().replace(" ", "_"))
+
+
+class _Namesakes:
+    """Images of one stem. Each way of narrowing them is worked out once, so a search is short."""
+
+    def __init__(self, paths: list[str], root: str) -> None:
+        self.paths = paths
+        self.root = root
+
+    @cached_property
+    def _by_trait(self) -> dict[Hashable, "_Namesakes"]:
+        groups = defaultdict(list)
+        for path in self.paths:
+            for trait in set(self._traits(path)):
+                groups[trait].append(path)
+        return {
+            trait: _Namesakes(paths, self.root)
+            for trait, paths in groups.items()
+            if len(paths) < len(self.paths)
+        }
+
+    def _traits(self, path: str) -> Iterator[Hashable]:
+        yield "split", split_of(folder_of(path.removeprefix(self.root)))
+        yield "folder", folder_of(path)
+        yield from _placed_folders(path)
+        yield from _folders(path)
+        yield "name", parts(path)[-1]
+        yield "spelling", _name_of(path)
+        yield "spelling", _name_of(path).rpartition(".")[0]
+
+    def narrowed(self, traits: Iterable[Hashable]) -> "_Namesakes":
+        """Keep those with each trait in turn, the rarest first, unless none would be left."""
+        if len(self.paths) == 1:
+            return self
+        telling = [trait for trait in traits if trait in self._by_trait]
+        telling.sort(key=lambda trait: len(self._by_trait[trait].paths))
+        left = self
+        for trait in telling:
+            if len(left.paths) > 1:
+                left = left._by_trait.get(trait, left)
+        return left
+
+
+def _placed_folders(path: str) -> list[Hashable]:
+    return list(enumerate(reversed(parts(path)[:-1])))
+
+
+def _folders(path: str) -> list[Hashable]:
+    return list(parts(path)[:-1])
+
+
+class ImageIndex:
+    """Image files by their names without folder and suffix.
+
+    Names match whatever their case, Unicode form and percent-encoding.
+
+    Args:
+        paths: The images.
+        root: The dataset's folder, whose own name says nothing about a split.
+    """
+
+    def __init__(self, paths: Iterable[str], root: str | os.PathLike[str] = "") -> None:
+        self.root = os.fspath(root)
+        self.by_stem: dict[str, list[str]] = defaultdict(list)
+        for path in paths:
+            self.by_stem[image_stem(path)].append(path)
+        self._namesakes: dict[str, _Namesakes] = {}
+
+    @cached_property
+    def _uploaded_stems(self) -> dict[str, str | None]:
+        stems: dict[str, str | None] = {}
+        for stem in self.by_stem:
+            uploaded = _as_uploaded(stem)
+            stems[uploaded] = None if uploaded in stems else stem
+        return stems
+
+    def _stem(self, name: str) -> str | None:
+        file_name = parts(name)[-1]
+        stem = _without_suffix(file_name)
+        for candidate in stem, file_name:
+            if candidate in self.by_stem:
+                return candidate
+        prefix = UPLOAD_PREFIX.match(stem)
+        if not prefix:
+            return None
+        stem = stem[prefix.end() :]
+        return stem if stem in self.by_stem else self._uploaded_stems.get(stem)
+
+    def __contains__(self, name: str) -> bool:
+        return self._stem(name) is not None
+
+    def candidates(self, name: str, source: str) -> list[str]:
+        """Return the images that fit best what the file `source` calls `name`."""
+        stem = self._stem(name)
+        if stem is None:
+            return []
+        if len(self.by_stem[stem]) == 1:
+            return self.by_stem[stem]
+        if stem not in self._namesakes:
+            self._namesakes[stem] = _Namesakes(self.by_stem[stem], self.root)
+        # A file for one image is named after that image; any other may be named after a split.
+        source_stem = _without_suffix(parts(source)[-1].rpartition(".")[0])
+        is_own = source_stem == stem
+        relative = source.removeprefix(self.root)
+        split = split_of(folder_of(relative) if is_own else relative)
+        named_split = split_of(folder_of(name.removeprefix(self.root)))
+        left = self._namesakes[stem]
+        left = left.narrowed([("split", split or named_split)])
+        left = left.narrowed(_placed_folders(name)).narrowed(_folders(name))
+        left = left.narrowed([] if is_own else [source_stem])
+        left = left.narrowed([("folder", folder_of(source))])
+        left = left.narrowed(_placed_folders(source)).narrowed(_folders(source))
+        left = left.narrowed([("name", parts(name)[-1]), ("spelling", _name_of(name))])
+        return left.paths
+
+    def find(self, name: str, source: str) -> str | None:
+        """Return the one image that the file `source` calls `name`, or None if there is none."""
+        found = self.candidates(name, source)
+        if len(found) > 1:
+            raise ValueError(
+                f"{source} could mean {found[0]} or {found[1]}. Name the folder of the images "
+                "with `images`, or remove one of the two."
+            )
+        return found[0] if found else None
