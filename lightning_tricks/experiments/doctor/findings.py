@@ -4,8 +4,12 @@ from typing import Literal, NamedTuple
 
 
 class Finding(NamedTuple):
-    """What was seen and, unless all is well, what to change."""
+    """What was seen and, unless all is well, what to change.
 
-    status: Literal["ok", "note", "fault"]
+    Only a check that was made in full, and could have failed, is `ok`. One that could not be made
+    is `skipped`, and its message says why.
+    """
+
+    status: Literal["ok", "note", "skipped", "fault"]
     check: str
     message: str
