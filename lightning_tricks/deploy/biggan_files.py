@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_tricks.networks import BigGANDeepGenerator, BigGANGenerator
+from lightning_tricks.storage.torch_files import read_torch_file
 from lightning_tricks.storage.weight_files import read_weights
 
 # Their names and ours, as regular expressions that are applied in turn.
@@ -42,7 +43,10 @@ def load_biggan(path: str | Path, eps: float = 1e-5) -> BigGANGenerator:
     """
     saved = read_weights(Path(path).expanduser())
     if not is_biggan(saved):
-        raise ValueError(f"{path} is not a generator of BigGAN-PyTorch. Look for G_ema.pth.")
+        raise ValueError(
+            f"{path} is not a generator of the authors' BigGAN-PyTorch. Look for its G_ema.pth or "
+            "G.pth. Ports such as Hugging Face's have other layers, and are not read."
+        )
     deep = "blocks.0.0.conv4.weight" in saved
     try:
         with torch.device("meta"):
@@ -55,6 +59,13 @@ def load_biggan(path: str | Path, eps: float = 1e-5) -> BigGANGenerator:
     except (KeyError, RuntimeError) as error:
         raise ValueError(f"{path} is no generator that BigGAN has: {str(error)[:400]}") from error
     return network.eval()
+
+
+def is_bare_weights(path: Path) -> bool:
+    """Tell a file of tensors alone, which is for `load_biggan`, from a run or its checkpoint."""
+    if path.is_dir():
+        return False
+    return path.suffix == ".safetensors" or "state_dict" not in read_torch_file(path)[0]
 
 
 def is_biggan(weights: Mapping[str, Tensor]) -> bool:
