@@ -19,8 +19,9 @@ def export(options: Namespace) -> None:
         if options.use or options.root:
             raise ValueError("--use, --raw and --data.root are for a run, not for Darknet files.")
         refuse_precious(options.output, darknet)
-        pair = open_darknet_pair(options.cfg, options.weights, options.names)
-        written = Export(*pair).write(options.output, **extra)
+        detector, data = open_darknet_pair(options.cfg, options.weights, options.names)
+        written = Export(detector, data).write(options.output, **extra)
+        print(f"Images are resized by {data.resize}, as in the Darknet that wrote the weights.")
     else:
         raise ValueError("Give either --ckpt_path, or --cfg and --weights.")
     print("Wrote", ", ".join(map(str, written)))

@@ -25,15 +25,28 @@ def load_darknet(
         weights: A file of exactly that size; without one the weights are random.
         backbone_only: Accept a file with only the first layers, such as `darknet53.conv.74`.
     """
-    network = Darknet(cfg)
+    state = {}
     if weights is not None:
-        state = read_darknet_weights(network, Path(weights).expanduser(), backbone_only)
-        network.load_state_dict(state, strict=False)
+        # A file of the wrong size is refused before the network takes memory.
+        with torch.device("meta"):
+            outline = Darknet(cfg)
+        state = read_darknet_weights(outline, Path(weights).expanduser(), backbone_only)
+    network = Darknet(cfg)
+    network.load_state_dict(state, strict=False)
     return network.eval()
 
 
-def save_darknet(network: Darknet, weights: str | Path, cfg: str | Path | None = None) -> None:
-    """Write a network's `.weights` and, on request, the `.cfg` that goes with them."""
+def save_darknet(
+    network: Darknet, weights: str | Path, cfg: str | Path | None = None, resize: str | None = None
+) -> None:
+    """Write a network's `.weights` and, on request, the `.cfg` that goes with them.
+
+    Args:
+        network: A network without a timm backbone.
+        weights: The file for its numbers.
+        cfg: The file for its architecture.
+        resize: `letterbox` or `stretch`, which the `.cfg` records; by default the network's.
+    """
     header, state = network.header.tolist(), network.state_dict()
     layout = _layout(network, network.num_classes)
     with replacing(Path(weights)) as temporary, temporary.open("wb") as file:
@@ -41,7 +54,7 @@ def save_darknet(network: Darknet, weights: str | Path, cfg: str | Path | None =
         for name in layout:
             file.write(state[name].float().cpu().numpy().astype("<f4").tobytes())
     if cfg is not None:
-        write_text(Path(cfg), network.cfg_text())
+        write_text(Path(cfg), network.cfg_text(resize))
 
 
 def read_darknet_weights(

@@ -11,13 +11,12 @@ from lightning_tricks.tasks.detector import Detector
 def open_darknet_pair(
     cfg: Path, weights: Path, names: Path | None
 ) -> tuple[Detector, DetectionData]:
-    """Return the detector, and a DataModule that knows its size and classes but has no images."""
+    """Return the detector, and a DataModule that knows its size, resizing and classes."""
     network = load_darknet(cfg, weights)
     classes = read_names(str(names)) if names else list(map(str, range(network.num_classes)))
     if len(classes) != network.num_classes:
         raise ValueError(f"{names} has {len(classes)} names for {network.num_classes} classes.")
     data = DetectionData(image_size=network.image_size, channels=network.channels)  # type: ignore[arg-type]
-    data.load_state_dict(
-        {"classes": classes, "category_ids": list(range(len(classes))), "split": None}
-    )
+    categories = {"classes": classes, "category_ids": list(range(len(classes)))}
+    data.load_state_dict(categories | {"resize": network.resize, "split": None})
     return Detector(network).eval(), data

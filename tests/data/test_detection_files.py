@@ -218,12 +218,17 @@ def test_any_damage_gives_sound_boxes_or_a_message(kind):
     check()
 
 
+@pytest.mark.parametrize("resize", ["letterbox", "stretch"])
 @pytest.mark.parametrize("mosaic", [0, 1])
-def test_augmented_boxes_stay_on_their_objects(mosaic):
+def test_augmented_boxes_stay_on_their_objects(mosaic, resize):
     images("x", [1])
     box_files.yolo("x", [1])
     changes = BoxAugmentation(2, 1.5, True, True, 0.05, 1.3, 1.2, mosaic)
-    batches = DetectionData("x", 1, 0, image_size=128, augmentation=changes).dataset("train")
+    data = DetectionData("x", 1, 0, image_size=(64, 96), augmentation=changes, resize=resize)
+    assert data.box_sizes()[0].tolist() == pytest.approx(
+        [33.6, 25.6 if resize == "stretch" else 19.2]
+    )
+    batches = data.dataset("train")
     seen = set()
     for _ in range(40):
         image, target = batches[0]

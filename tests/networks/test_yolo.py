@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from lightning_tricks.data import DetectionData
 from lightning_tricks.deploy import load_darknet, save_darknet
@@ -98,11 +99,34 @@ def test_a_file_means_what_the_format_says_and_is_written_back_exactly(header):
         ("classes=2", "classes=3", "line 28: classes=3 needs filters=8"),
         ("size=3", "size 3", "line 8: .* is neither"),
         ("filters=6\nsize=3", "filters=60000\nsize=999", "past 1,000,000,000 parameters"),
+        ("3,4,  10,12", "3,4,  10", "line 27: .* must be num=2 pairs"),
+        ("mask = 1\nanchors = ", "mask = 2\nanchors = 1,2,", "line 26: .* the first num=2"),
+        ("[dropout]", "[upsample]\nstride=4\n[dropout]", "line 16: .* larger than the image"),
+        ("[maxpool]", "[route]\nlayers=-1,-1\n" * 14 + "[maxpool]", "65,536 channels"),
     ],
 )
 def test_what_would_change_the_result_is_refused_by_line(old, new, message):
     with pytest.raises(ValueError, match=message):
         Darknet(CFG.replace(old, new))
+
+
+def test_spare_anchors_are_passed_over_as_in_darknet():
+    (head,) = Darknet(CFG.replace("10,12", "10,12, 20,24, 30")).heads
+    assert head.anchors.tolist() == [[3, 4], [10, 12]]
+
+
+@pytest.mark.parametrize(
+    ("layers", "weights", "message"), [(17, None, "parameters"), (3, "a.weights", "network needs")]
+)
+def test_what_is_refused_takes_no_memory_first(layers, weights, message):
+    last = "[convolutional]\nfilters=7"
+    cfg = CFG.replace(last, "[convolutional]\nfilters=8192\n" * layers + last)
+    Path("a.weights").write_bytes(bytes(20))
+    devices = set()
+    hook = register_module_parameter_registration_hook(lambda *args: devices.add(args[2].device))
+    with hook, pytest.raises(ValueError, match=message):
+        load_darknet(cfg, weights)
+    assert devices == {torch.device("meta")}
 
 
 def test_a_short_file_loads_only_as_a_backbone():

@@ -3,15 +3,19 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_tricks.data.decoding import Size
 from lightning_tricks.layers.boxes import clip_boxes, move_boxes, sizes
 from lightning_tricks.layers.detections import Boxes
 
+Resize = Literal["letterbox", "stretch"]
 GREY = 0.5
 # Less than this share of an object, or a side of fewer pixels, is too little to ask for.
 MIN_VISIBLE, MIN_SIDE = 0.25, 2
@@ -28,14 +32,24 @@ def _whole(size: Size) -> Tensor:
     return torch.tensor([0.0, 0.0, size[1], size[0]])
 
 
-def letterbox(sample: Sample, canvas: Tensor) -> Boxes:
-    """Centre the whole image on a grey canvas, as Darknet does.
+def zooms(originals: NDArray, size: Size, resize: Resize) -> NDArray[np.float64]:
+    """Return the factors on height and width that fit images of some sizes to `size`."""
+    factors = np.array(size) / originals
+    if resize == "stretch":
+        return factors
+    return factors.min(1, keepdims=True).repeat(2, 1)
+
+
+def fit_whole(sample: Sample, canvas: Tensor, resize: Resize) -> Boxes:
+    """Stretch the whole image over a grey canvas or centre it there, as the two Darknets do.
 
     The target also gets the `frame` that the image fills, and the `original` one.
     """
     pixels, target, (height, width) = sample
     rows, columns = canvas.shape[1:]
-    if columns * height < rows * width:
+    if resize == "stretch":
+        size = rows, columns
+    elif columns * height < rows * width:
         size = max(1, height * columns // width), columns
     else:
         size = rows, max(1, width * rows // height)
@@ -88,28 +102,30 @@ class BoxAugmentation:
                 f"to 8, and mosaic is a share from 0 to 1: {self}"
             )
 
-    def draw(self, sample: Sample, other: Callable[[], Sample], canvas: Tensor, fit: Size) -> Boxes:
+    def draw(
+        self, sample: Sample, other: Callable[[], Sample], canvas: Tensor, fit: Size, resize: Resize
+    ) -> Boxes:
         """Draw a sample, or a mosaic with three others, around the scale that fits it in `fit`."""
         rows, columns = canvas.shape[1:]
         if _uniform() >= self.mosaic:
-            return self._place(sample, canvas, fit)
+            return self._place(sample, canvas, fit, resize)
         y, x = round(rows * _uniform(0.25, 0.75)), round(columns * _uniform(0.25, 0.75))
         parts: list[Boxes] = []
         for top, bottom in (0, y), (y, rows):
             for left, right in (0, x), (x, columns):
                 window = canvas[:, top:bottom, left:right]
-                part = self._place(other() if parts else sample, window, fit)
+                part = self._place(other() if parts else sample, window, fit, resize)
                 parts.append(part | {"boxes": part["boxes"] + torch.tensor([left, top] * 2)})
         return {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
 
-    def _place(self, sample: Sample, window: Tensor, fit: Size) -> Boxes:
+    def _place(self, sample: Sample, window: Tensor, fit: Size, resize: Resize) -> Boxes:
         pixels, target, original = sample
-        zoom = min(fit[0] / original[0], fit[1] / original[1]) * _factor(self.scale)
+        zoom = zooms(np.array([original]), fit, resize)[0] * _factor(self.scale)
         stretch = math.sqrt(_factor(self.aspect))
         frame = torch.zeros(4)
         for axis, factor, flips in (
-            (1, zoom / stretch, self.flip_vertical),
-            (2, zoom * stretch, self.flip),
+            (1, zoom[0] / stretch, self.flip_vertical),
+            (2, zoom[1] * stretch, self.flip),
         ):
             room, have = window.shape[axis], pixels.shape[axis]
             length = max(1, round(original[axis - 1] * factor))

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from lightning_tricks.data.decoding import Size, as_size, image_size
 from lightning_tricks.data.detection.annotations import Report
 from lightning_tricks.data.detection.batches import BoxBatch, BoxBatches, as_fetched
 from lightning_tricks.data.detection.boxed import BOX, BoxedImages
-from lightning_tricks.data.detection.canvas import BoxAugmentation
+from lightning_tricks.data.detection.canvas import BoxAugmentation, Resize
 from lightning_tricks.data.detection.checking import SizeMismatch, checked, refuse_heavy_losses
 from lightning_tricks.data.detection.coco import paused_collector
 from lightning_tricks.data.detection.layout import Format, Layout
@@ -74,7 +74,7 @@ class DetectionData(SplitData):
         split_seed: Seed of that choice. It is apart from the run's seed, so that runs compare.
         image_size: Side, or height and width, of the canvas into which images are fitted.
         channels: 1 or 3.
-        augmentation: What happens to training images; None only letterboxes them.
+        augmentation: What happens to training images; None only resizes them.
         annotations: The file or folder to read, or one for each of `train`, `val` and `test`.
         images: The folder of the images, or one for each split.
         names: A file of class names, for YOLO and VOC annotations.
@@ -86,6 +86,8 @@ class DetectionData(SplitData):
         num_workers: Processes that prepare batches; by default none for a model on the CPU, and
             otherwise the free cores, up to 8.
         verify: Decode a streamed split once at the start, to name a broken file.
+        resize: `letterbox` keeps an image's proportions, and `stretch` fills the canvas. By default
+            it is the restored run's, or else the network's, which Darknet weights decide.
     """
 
     SOURCE_ARGUMENTS = (
@@ -117,6 +119,7 @@ class DetectionData(SplitData):
         memory_limit_gb: float = 2.0,
         num_workers: int | None = None,
         verify: bool = False,
+        resize: Resize | None = None,
     ) -> None:
         super().__init__(root, batch_size, num_workers)
         if not 0 <= val_fraction <= 1:
@@ -126,6 +129,11 @@ class DetectionData(SplitData):
                 raise ValueError(f"Splits are called train, val and test, not {list(given)}.")
         if channels not in (1, 3):
             raise ValueError(f"channels must be 1 or 3, not {channels!r}")
+        if resize not in (None, *get_args(Resize)):
+            raise ValueError(f"resize must be letterbox or stretch, not {resize!r}")
+        self._chosen_resize = resize
+        self._restored_resize: Resize | None = None
+        self._network_resize: Resize | None = None
         self.val_fraction, self.split_seed = val_fraction, split_seed
         self.size: Size = as_size(image_size)
         self.channels, self.augmentation, self.verify = channels, augmentation, verify
@@ -189,12 +197,32 @@ class DetectionData(SplitData):
     def class_names(self) -> list[str]:
         return self.categories.classes
 
+    @property
+    def resize(self) -> Resize:
+        return self._chosen_resize or self._restored_resize or self._network_resize or "letterbox"
+
+    def setup(self, stage: str) -> None:
+        network = getattr(self.trainer.lightning_module, "network", None) if self.trainer else None
+        if getattr(network, "resize", None) in get_args(Resize):
+            self._network_resize = network.resize  # type: ignore[union-attr]
+        self._forget_other_resizing()
+        super().setup(stage)
+
+    def _forget_other_resizing(self) -> None:
+        if any(dataset.resize != self.resize for _, dataset in self._datasets.values()):
+            self._datasets.clear()
+
     def state_dict(self) -> dict[str, Any]:
-        return asdict(self.categories) | {"split": self._split_state()}
+        return asdict(self.categories) | {"resize": self.resize, "split": self._split_state()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         restored = Categories.read(state_dict)
+        resize = state_dict.get("resize", "letterbox")
+        if resize not in get_args(Resize):
+            raise ValueError("The stored resize must be letterbox or stretch.")
         self._restore_split(state_dict)
+        self._restored_resize = resize
+        self._forget_other_resizing()
         if self._datasets and self.class_names != restored.classes:
             self._datasets.clear()
         self._restored = restored
@@ -229,7 +257,7 @@ class DetectionData(SplitData):
         if not self._reported:
             self._show_report()
         augmentation = self.augmentation if name == "train" else None
-        dataset = BoxBatches(split, self.channels, self.size, augmentation)
+        dataset = BoxBatches(split, self.channels, self.size, self.resize, augmentation)
         fits = dataset.decoded_bytes <= self.memory_limit_gb * 1e9
         if fits or self.verify:
             dataset.decode_all(keep=fits)
@@ -239,7 +267,7 @@ class DetectionData(SplitData):
         """Return the width and height on the canvas of each training box, crowds aside."""
         dataset = self.dataset("train")
         rows, owners = dataset.split.own_boxes()
-        sides = (rows["boxes"][:, 2:] - rows["boxes"][:, :2]) * dataset.zooms[owners, None]
+        sides = (rows["boxes"][:, 2:] - rows["boxes"][:, :2]) * dataset.zooms[owners, ::-1]
         return torch.from_numpy(sides[~rows["iscrowd"]]).float()
 
     def _loader(self, dataset: BoxBatches, train: bool = False) -> DataLoader[Any]:
@@ -255,7 +283,7 @@ class DetectionData(SplitData):
     @property
     def export_metadata(self) -> dict[str, Any]:
         """The classes, and the preprocessing that an exported network expects."""
-        steps = {"channels": self.channels, "size": self.size, "resize": "letterbox"}
+        steps = {"channels": self.channels, "size": self.size, "resize": self.resize}
         return asdict(self.categories) | {
             "preprocessing": steps | {"fill": 0.5, "pixel_range": [0, 1]}
         }
@@ -270,7 +298,7 @@ class DetectionData(SplitData):
         check_batch_pixels(min(self.batch_size, len(files)), self.size)
         sizes, none = np.array(list(map(image_size, files))), np.zeros(0, BOX)
         split = BoxedImages.of(np.array(files), sizes, np.zeros(0), none, self.class_names)
-        return files, self._loader(BoxBatches(split, self.channels, self.size, None))
+        return files, self._loader(BoxBatches(split, self.channels, self.size, self.resize, None))
 
     def image_ids(self, files: list[str]) -> list[int | str]:
         """Return each file's id in the dataset's COCO files, or else its number or its name."""

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +14,13 @@ from lightning_tricks.layers.darknet import ConvBlock, MaxPool
 from lightning_tricks.layers.recorded import RecordedModule
 from lightning_tricks.layers.yolo_head import CLASSES, OBJECTNESS, YOLOHead
 from lightning_tricks.networks.yolo.cfg import MAX_CFG_BYTES, Section, format_cfg, parse_cfg
-from lightning_tricks.networks.yolo.sections import LayerBuilder, Shape, head_mask
+from lightning_tricks.networks.yolo.sections import LayerBuilder, Shape, check_sections, head_mask
 from lightning_tricks.storage.files import read_text
 
 # With even odds at the start, the first steps would do nothing but unlearn them.
 OBJECT_PRIOR = 0.01
+# The original Darknet writes 0.2.0 into its files, and the fork that made YOLOv4 this.
+FORK_VERSION = [0, 2, 5]
 
 
 class Darknet(RecordedModule):
@@ -71,6 +73,7 @@ class Darknet(RecordedModule):
                     section.set(classes=num_classes)
                     before.set(filters=len(head_mask(section)) * (CLASSES + num_classes))
 
+        check_sections(sections[1:], self.channels, given)
         builder = LayerBuilder(self.channels, given, momentum)
         built = [builder.build(section) for section in sections[1:]]
         self.layers = nn.ModuleList(layer for layer, _ in built)
@@ -112,6 +115,16 @@ class Darknet(RecordedModule):
         return BoundedBoxCoding() if bounded else BoxCoding()
 
     @property
+    def resize(self) -> Literal["letterbox", "stretch"]:
+        """How the Darknet that wrote the weights fits an image to the network.
+
+        The original letterboxes. The YOLOv4 fork stretches, unless `[net]` has `letter_box=1`.
+        """
+        from_fork = self.header[:3].tolist() == FORK_VERSION
+        letterboxes = self.sections[0].integer("letter_box", int(not from_fork), low=0)
+        return "letterbox" if letterboxes else "stretch"
+
+    @property
     def heads(self) -> list[YOLOHead]:
         return [layer for layer in self.layers if isinstance(layer, YOLOHead)]
 
@@ -121,12 +134,14 @@ class Darknet(RecordedModule):
         places = [i - 1 for i, layer in enumerate(self.layers) if isinstance(layer, YOLOHead)]
         return {place: self.layers[place] for place in places}
 
-    def cfg_text(self) -> str:
-        """Return the `.cfg` of this network, with its present anchors and classes."""
+    def cfg_text(self, resize: str | None = None) -> str:
+        """Return the `.cfg` of this network, with its present anchors, classes and resizing."""
         sections = [section for section in self.sections if section.kind == "yolo"]
         for section, head in zip(sections, self.heads, strict=True):
             section.set(anchors=[f"{value:.9g}" for value in head.anchors.flatten().tolist()])
-        return format_cfg(self.sections)
+        net = Section("net", dict(self.sections[0].options))
+        net.set(letter_box=int((resize or self.resize) == "letterbox"))
+        return format_cfg([net, *self.sections[1:]])
 
     def given_maps(self, images: Tensor) -> list[Tensor]:
         """Return the maps that precede the first layer."""

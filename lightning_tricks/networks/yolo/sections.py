@@ -17,6 +17,7 @@ from lightning_tricks.layers.yolo_head import CLASSES, YOLOHead
 from lightning_tricks.networks.yolo.cfg import Section
 
 MAX_PARAMETERS = 1_000_000_000
+MAX_CHANNELS = 2**16
 # Options that only Darknet's own training, suppression or display read.
 IGNORED_OPTIONS = """
     assisted_excitation beta_nms burnin_update cbn clip cls_normalizer counters_per_class
@@ -71,6 +72,10 @@ class LayerBuilder:
         for key, value in section.options.items():
             if key not in section.read | IGNORED and NEUTRAL.get(key) != value.removesuffix(".0"):
                 section.fail("is not supported, and may change the result", key)
+        if shape.channels > MAX_CHANNELS:
+            section.fail(f"makes a map of more than {MAX_CHANNELS:,} channels")
+        if 0 < shape.stride < 1:
+            section.fail("makes a map that is larger than the image")
         self.shapes[self.last + 1] = shape
         return layer, sources
 
@@ -151,12 +156,14 @@ class LayerBuilder:
         return nn.Dropout(section.number("probability", 0.2, high=1)), [self.last], shape
 
     def yolo(self, section: Section, shape: Shape) -> Built:
-        count, anchors = section.integer("num", 1), section.numbers("anchors")
+        count = section.integer("num", 1)
+        # Darknet reads no further, so many files in use have spare anchors.
+        anchors = section.numbers("anchors")[: 2 * count]
         if len(anchors) != 2 * count or min(anchors) <= 0:
             section.fail(f"must be num={count} pairs of positive numbers", "anchors")
         mask = head_mask(section)
         if not all(0 <= index < count for index in mask):
-            section.fail(f"must pick from the {count} anchors", "mask")
+            section.fail(f"must pick from the first num={count} anchors", "mask")
         needed = len(mask) * (CLASSES + section.integer("classes", 20))
         if shape.channels != needed:
             section.fail(f"needs filters={needed} before it, not {shape.channels}", "classes")
@@ -164,6 +171,14 @@ class LayerBuilder:
         threshold, reach = section.number("ignore_thresh", 0.5), section.number("scale_x_y", 1, 1)
         head = YOLOHead(torch.tensor(anchors).view(-1, 2), mask, threshold, reach)
         return head, [self.last], shape
+
+
+def check_sections(sections: list[Section], channels: int, given: list[Shape]) -> None:
+    """Raise what building the layers would raise, before any of them takes memory."""
+    builder = LayerBuilder(channels, given, momentum=0)
+    with torch.device("meta"):
+        for section in sections:
+            builder.build(section)
 
 
 def head_mask(section: Section) -> list[int]:
