@@ -7,7 +7,9 @@ from pathlib import Path
 
 from lightning_tricks.storage.paths import as_path
 
-SHIPPED = Path(__file__).parents[1] / "configs"
+PACKAGE = Path(__file__).parents[1]
+# A wheel has the configs inside the package, and a checkout has them beside it.
+SHIPPED = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"
 CONFIG_FLAGS = ("--config", "-c")
 
 

@@ -4,22 +4,28 @@ from typing import Any
 
 import torch
 
+ACCELERATORS = "cuda", "mps", "xpu"
 AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 def best_device() -> torch.device:
-    return torch.accelerator.current_accelerator(True) or torch.device("cpu")
+    for kind in ACCELERATORS:
+        if torch.get_device_module(kind).is_available():
+            return torch.device(kind)
+    return torch.device("cpu")
+
+
+def _cpu_computes_bf16() -> bool:
+    # The public `get_capabilities` came with torch 2.11, whose wheels drop V100 and Pascal cards.
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 def fastest_precision(accelerator: Any) -> str:
     """Return bf16 where the hardware computes in it, fp16 on older GPUs, and otherwise fp32."""
     if accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available():
         return "bf16-mixed" if torch.cuda.is_bf16_supported(False) else "16-mixed"
-    if accelerator == "cpu" or (accelerator == "auto" and not torch.accelerator.is_available()):
-        features = torch.cpu.get_capabilities()
-        if features.get("avx512_bf16") or features.get("amx_bf16"):
-            return "bf16-mixed"
-    return "32-true"
+    is_cpu = accelerator == "cpu" or (accelerator == "auto" and best_device().type == "cpu")
+    return "bf16-mixed" if is_cpu and _cpu_computes_bf16() else "32-true"
 
 
 def preferred_precision(module: object, accelerator: Any = "auto") -> str:

@@ -1,6 +1,7 @@
 """Paths on this machine and behind fsspec, such as `s3://bucket/runs`, under one interface."""
 
 import os
+import platform
 from pathlib import Path
 from typing import cast
 
@@ -20,6 +21,11 @@ def as_path(path: PathLike) -> Path:
 
 def is_remote(path: PathLike) -> bool:
     return "://" in str(path)
+
+
+def may_map(path: PathLike) -> bool:
+    """Tell whether a file may be mapped into memory. Windows could then not replace it."""
+    return not is_remote(path) and platform.system() != "Windows"
 
 
 def absolute(path: PathLike) -> Path:

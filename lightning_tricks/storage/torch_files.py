@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lightning_tricks.storage.files import replacing
-from lightning_tricks.storage.paths import is_remote
+from lightning_tricks.storage.paths import may_map
 
 UNREADABLE = (
     AttributeError,
@@ -44,7 +44,7 @@ def _empty_mapping(*_: Any) -> dict[Any, Any]:
 
 
 def read_torch_file(source: Path | IO[bytes], mapped: bool = True) -> tuple[dict[str, Any], int]:
-    """Return a file's content on the CPU, and its size. A local file's tensors are mapped."""
+    """Return a file's content on the CPU, and its size. Tensors are mapped where that is safe."""
     if is_path := not hasattr(source, "read"):
         path: Any = source
         if not path.is_file():
@@ -55,7 +55,7 @@ def read_torch_file(source: Path | IO[bytes], mapped: bool = True) -> tuple[dict
     with stream.open("rb") if is_path else nullcontext(stream) as file:
         start = file.tell()
         size = file.seek(0, io.SEEK_END) - start
-        mappable = source if mapped and is_path and not is_remote(stream) else None
+        mappable = source if mapped and is_path and may_map(stream) else None
         try:
             content = _load(file, start, size, mappable)
         except UNREADABLE as error:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_tricks.core.names import plain_name
 from lightning_tricks.storage.files import replacing
-from lightning_tricks.storage.paths import is_remote
+from lightning_tricks.storage.paths import may_map
 from lightning_tricks.storage.torch_files import read_torch_file
 
 
@@ -36,7 +36,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
     """Read a safetensors file, a Lightning checkpoint or a saved state dict."""
     if path.suffix == ".safetensors":
         try:
-            return load(path.read_bytes()) if is_remote(path) else load_file(path)
+            return load_file(path) if may_map(path) else load(path.read_bytes())
         except SafetensorError as error:
             raise ValueError(f"{path} is no safetensors file, or is cut short: {error}") from error
     saved, _ = read_torch_file(path)
