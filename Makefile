@@ -1,10 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST_PYTHON ?= python3.10
+OLDEST ?= .venv-oldest
 
-.PHONY: demo test lint
+# To get the newest torchvision, pip would replace a torch that is there. This names it as it is.
+installed_torch = $$($(1) -m pip list --format=freeze | grep -E '^torch(vision)?==')
+
+.PHONY: demo install test lint test-oldest gpu-check
 
 demo: .venv/installed
 	$(BIN)/lightning-tricks fit --config nf_resnet/digits
+
+install:
+	$(PYTHON) -m pip install ".$(if $(EXTRAS),[$(EXTRAS)])" $(call installed_torch,$(PYTHON))
 
 test: lint
 	$(BIN)/pytest -n 2
@@ -15,7 +23,20 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+test-oldest: $(OLDEST)/installed
+	$(OLDEST)/bin/python -m tests.oldest $(TESTS)
+
+gpu-check: .venv/installed
+	$(BIN)/python -m benchmarks.gpu_check $(OPTIONS)
+
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable ".[dev]"
+	$(BIN)/pip install --editable ".[dev]" $(call installed_torch,$(BIN)/python)
+	touch $@
+
+# It starts afresh, since uv keeps any version that a bound still allows.
+$(OLDEST)/installed: pyproject.toml
+	$(OLDEST_PYTHON) -m venv --clear $(OLDEST)
+	$(OLDEST)/bin/pip install uv
+	$(OLDEST)/bin/uv pip install --python $(OLDEST)/bin/python --resolution lowest-direct --editable ".[test]"
 	touch $@
