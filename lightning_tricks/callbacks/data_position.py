@@ -145,8 +145,11 @@ class DataPosition:
         loaders = self._loaders
         if all(hasattr(loader, "state_dict") for loader in loaders):
             return None
-        if any(getattr(loader, "persistent_workers", False) for loader in loaders):
-            return "what persistent workers draw cannot be restored. Set persistent_workers=False."
+        if any(map(_has_unseeded_workers, loaders)):
+            return (
+                "what persistent workers draw cannot be restored. Use a ResumableLoader, or set "
+                "persistent_workers=False."
+            )
         if not self._can_restart():
             return "a training loader can be neither started again nor restored. Use DataLoaders."
         lengths = {_length(loader) for loader in loaders}
@@ -172,6 +175,11 @@ def _after_restoring(trainer: Trainer, draws: Draws, batches: Iterator[Any]) -> 
 
 def _has_workers(loader: Any) -> bool:
     return getattr(loader, "num_workers", 0) > 0
+
+
+def _has_unseeded_workers(loader: Any) -> bool:
+    persist = getattr(loader, "persistent_workers", False)
+    return persist and not getattr(loader, "seeds_batches", False)
 
 
 def _streams_in_this_process(loader: Any) -> bool:

@@ -24,7 +24,7 @@ class ExactResume(Callback):
 
     A run then goes on with the batches and random numbers that it would have had, with any
     `DataLoader`. Within an epoch, the batches up to the checkpoint are loaded again and dropped.
-    Where that cannot be exact, as with persistent workers, a warning says why.
+    Where that cannot be exact, as with a plain loader's persistent workers, a warning says why.
     Validation is made to leave no trace on the generators, since a resumed run may skip one.
     """
 

@@ -1,7 +1,9 @@
 """Datasets that hand out whole batches, from memory or from disk."""
 
+import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from PIL import Image
@@ -9,10 +11,11 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from lightning_tricks.data.batch_augmentation import Padding, random_flip, random_shift
-from lightning_tricks.data.decoding import Size, read_image, to_tensor
+from lightning_tricks.data.decoding import Size, UnreadableImageError, read_image, to_tensor
 from lightning_tricks.data.image_format import ImageFormat
 from lightning_tricks.data.labelled import LabelledImages
 from lightning_tricks.data.levels import Levels
+from lightning_tricks.data.report import UNREADABLE
 from lightning_tricks.data.verifying import decode_each, readable_rows
 
 Batch = tuple[Tensor, Tensor]
@@ -75,36 +78,63 @@ class ImageBatches(Dataset[Batch]):
         return self.transform(image.clone()) if self.transform else image, self.labels[index]
 
     def __getitems__(self, indices: Sequence[int]) -> Batch:
-        rows = torch.tensor(indices)
         if isinstance(self.images, Tensor) and self.transform is None:
+            rows = torch.tensor(indices)
             return self.images.index_select(0, rows), self.labels[rows]
-        images = [self[index][0] for index in indices]
+        readable = self._readable(indices)
+        images = [image for image, _ in readable]
         if len(shapes := {tuple(image.shape) for image in images}) > 1:
             raise ValueError(
                 f"A batch holds images of different shapes, {sorted(shapes)[:2]}. "
                 "Set image_size, or add a transform that crops or resizes."
             )
-        return torch.stack(images), self.labels[rows]
+        return torch.stack(images), torch.stack([label for _, label in readable])
+
+    def _readable(self, indices: Sequence[int]) -> list[Batch]:
+        """Leave out a file that was not verified, or was damaged since."""
+        pairs = []
+        errors = []
+        for index in indices:
+            try:
+                pairs.append(self[index])
+            except UnreadableImageError as error:
+                errors.append(error)
+                warnings.warn(f"{UNREADABLE}: {error}", stacklevel=2)
+        if not pairs:
+            raise errors[0]
+        return pairs
 
 
 @dataclass(frozen=True)
 class FinishBatch:
-    """Moves a batch to `device` while it is still bytes, then augments and normalises it."""
+    """Augments and normalises a batch of bytes, on the device where it is."""
 
     format: ImageFormat
-    device: torch.device
     shift: float = 0.0
     padding: Padding = "constant"
     flip: bool = False
+    _statistics: dict[Any, tuple[Tensor, Tensor]] = field(default_factory=dict, init=False)
 
     def __call__(self, batch: Batch) -> Batch:
         images, labels = batch
-        images = images.to(self.device)
         if pixels := round(self.shift * min(images.shape[-2:])):
             images = random_shift(images, pixels, self.padding)
         if self.flip:
             images = random_flip(images)
-        white = 1 if images.is_floating_point() else 255
-        mean, std = torch.tensor([self.format.mean, self.format.std], device=self.device) * white
+        mean, scale = self._mean_and_scale(images)
         images = images.to(torch.float32, memory_format=torch.contiguous_format)
-        return images.sub_(mean[:, None, None]).mul_(1 / std[:, None, None]), labels
+        return images.sub_(mean).mul_(scale), labels
+
+    def _mean_and_scale(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Send them to a device once only, since the host waits for each such copy."""
+        white = 1 if images.is_floating_point() else 255
+        key = images.device, white
+        if key not in self._statistics:
+            values = torch.tensor([self.format.mean, self.format.std]) * white
+            mean, std = values.to(images.device)[..., None, None]
+            self._statistics[key] = mean, 1 / std
+        return self._statistics[key]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A worker must not be sent tensors of the device.
+        return type(self), (self.format, self.shift, self.padding, self.flip)

@@ -295,13 +295,10 @@ class ImageData(SplitData):
     def _loader(self, dataset: ImageBatches, train: bool = False) -> DataLoader[Batch]:
         in_memory = isinstance(dataset.images, Tensor) and not dataset.transform
         workers = 0 if in_memory else self._workers()
-        device = torch.device("cpu")
-        if self.trainer and not workers:
-            device = self.trainer.strategy.root_device
-        finish = FinishBatch(self.format, device)
+        finish = FinishBatch(self.format)
         if train:
             finish = replace(finish, shift=self.shift, padding=self.padding, flip=self.flip)
-        return self._batched(dataset, train, workers, finish)
+        return self._batched(dataset, train, workers, on_device=finish)
 
     @property
     def network_arguments(self) -> dict[str, Any]:

@@ -3,13 +3,13 @@
 import hashlib
 import os
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 from numpy.typing import NDArray
 
+from lightning_tricks.data.locking import one_at_a_time
 from lightning_tricks.storage.files import replacing
 
 Values = NDArray[np.int64]
@@ -37,11 +37,7 @@ def remembered(kind: str, files: list[str], compute: Callable[[list[str]], Value
     ends = [str(Path(file).absolute().parent) for file in (min(files), max(files))]
     folder_key = _hashed(os.path.commonpath(ends)).hex()
     path = cache_folder() / "files" / f"{kind}_{folder_key}.npy"
-    with ExitStack() as stack:
-        # A cache that cannot be written only costs time.
-        with suppress(OSError, NotImplementedError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(path.with_suffix(".lock")))
+    with one_at_a_time(path.with_suffix(".lock")):
         table = _read_table(path)
         values = _looked_up(table, stamps)
         new = np.flatnonzero(values == UNKNOWN)

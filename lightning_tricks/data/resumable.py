@@ -1,21 +1,20 @@
 """A loader that can pick up in the middle of an epoch."""
 
-from collections import deque
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
 from lightning_tricks.core.preserve import RandomState, rng_state, set_rng_state
+from lightning_tricks.data.loading import StagedLoader
 
 
-class ResumableLoader(DataLoader[Any]):
+class ResumableLoader(StagedLoader):
     """A `DataLoader` that draws nothing before its first batch, and replays a resumed epoch.
 
     `ExactResume` is exact with a plain one too. This one also stays so when loaders are reloaded
-    each epoch, and starts its workers only once in the first.
+    each epoch, and starts its workers only once in the first. With `persistent_workers` it seeds
+    their global generators for each batch, so a resume is exact and loads no batch twice.
 
     Attributes:
         device: Where the batches are augmented.
@@ -35,8 +34,7 @@ class ResumableLoader(DataLoader[Any]):
         if resume_at and self.epoch_rng:
             set_rng_state(self.epoch_rng, self.device)
         self.epoch_rng = rng_state(self.device)
-        batches = super().__iter__()
+        batches = self._start(skipped=done)
         if done and state:
-            deque(islice(batches, done), maxlen=0)
             set_rng_state(state, self.device)
         yield from batches

@@ -10,6 +10,7 @@ from lightning_tricks.data.folders import has_image
 from lightning_tricks.data.fonts import default_fonts, font_files, render_fonts
 from lightning_tricks.data.idx import read_idx_splits
 from lightning_tricks.data.labelled import LabelledImages, Splits
+from lightning_tricks.data.locking import one_at_a_time
 
 TORCHVISION_SETS = {
     "cifar10": datasets.CIFAR10,
@@ -62,7 +63,9 @@ def read_digits() -> LabelledImages:
 def read_torchvision(name: str, split: str, download_dir: str) -> LabelledImages:
     folder = Path(download_dir).expanduser()
     try:
-        dataset = TORCHVISION_SETS[name](folder, train=split == "train", download=True)
+        # The commands read the data on each rank before a Trainer could call `prepare_data`.
+        with one_at_a_time(folder / f".{name}.lock"):
+            dataset = TORCHVISION_SETS[name](folder, train=split == "train", download=True)
     except (OSError, RuntimeError) as error:
         raise OSError(f"Could not download {name} into {folder}: {error}") from error
     labels = np.asarray(dataset.targets, dtype=np.int64)

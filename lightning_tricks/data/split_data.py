@@ -21,6 +21,7 @@ from lightning_tricks.data.division import Division, Part
 from lightning_tricks.data.facts import SplitFacts
 from lightning_tricks.data.identities import Identities, Keys
 from lightning_tricks.data.listing import Listing
+from lightning_tricks.data.loading import StagedLoader, Stages, unchanged
 from lightning_tricks.data.report import UNREADABLE, Report
 from lightning_tricks.data.resumable import ResumableLoader
 from lightning_tricks.data.sides import Sides, SplitSettings
@@ -358,19 +359,35 @@ class SplitData(Described, LightningDataModule):
         free_cores = suggested_max_num_workers(self.trainer.num_devices if self.trainer else 1)
         return next(n for n in (self.num_workers, default, min(8, free_cores)) if n is not None)
 
+    def _device(self) -> torch.device:
+        """Return where batches are finished. A Trainer that is done has left the device."""
+        if self.trainer is None or self.trainer.state.stopped:
+            return torch.device("cpu")
+        return self.trainer.strategy.root_device
+
     def _batched(
-        self, dataset: Any, train: bool, workers: int, finish: Callable[[Any], Any]
+        self,
+        dataset: Any,
+        train: bool,
+        workers: int,
+        finish: Callable[[Any], Any] = unchanged,
+        on_device: Callable[[Any], Any] = unchanged,
     ) -> DataLoader[Any]:
+        """Return a loader. Workers `finish` a batch, which `on_device` gets once it is moved."""
         share = math.ceil(len(dataset) / (self.trainer.world_size if self.trainer else 1))
-        return (ResumableLoader if train else DataLoader)(
+        # A batch that needs nothing more is moved by the Trainer, through the module's hooks.
+        device = torch.device("cpu") if on_device is unchanged else self._device()
+        workers = min(workers, math.ceil(share / self.batch_size))
+        return (ResumableLoader if train else StagedLoader)(
             dataset,
             batch_size=self.batch_size,
             shuffle=train,
             # A last batch of a few images is a noisy step, and one image breaks BatchNorm.
             drop_last=train and share > self.batch_size,
             num_workers=workers,
-            collate_fn=finish,
-            pin_memory=workers > 0 and torch.cuda.is_available(),
+            persistent_workers=workers > 0,
+            collate_fn=Stages(finish, on_device, device),
+            pin_memory=self._device().type == "cuda",
         )
 
     def train_dataloader(self) -> DataLoader[Any]:

@@ -54,6 +54,12 @@ LOADERS = {
     "generator and workers": lambda: shuffled(seeded=True, num_workers=1),
     "resumable with workers": lambda: shuffled(ResumableLoader, num_workers=1),
     "resumable with a generator": lambda: shuffled(ResumableLoader, seeded=True),
+    "resumable with persistent workers": lambda: shuffled(
+        ResumableLoader, num_workers=1, persistent_workers=True
+    ),
+    "persistent with a generator": lambda: shuffled(
+        ResumableLoader, seeded=True, num_workers=1, persistent_workers=True
+    ),
     "sampler by epoch": lambda: DataLoader(
         Augmented(), 4, sampler=DistributedSampler(Augmented(), 1, 0), num_workers=1
     ),
@@ -66,6 +72,7 @@ LOADERS = {
         *((name, {}) for name in LOADERS),
         ("plain", {"limit_val_batches": 0}),
         ("plain", {"val_check_interval": 2, "num_sanity_val_steps": 1}),
+        ("resumable with persistent workers", {"limit_train_batches": 3}),
         ("generator", {"limit_train_batches": 3}),
     ],
 )
