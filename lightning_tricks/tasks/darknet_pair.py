@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from lightning_tricks.data import DetectionData
-from lightning_tricks.data.detection.yolo_txt import read_names
+from lightning_tricks.data.detection.formats.names import read_names
 from lightning_tricks.deploy import load_darknet
 from lightning_tricks.tasks.detector import Detector
 
@@ -13,7 +13,8 @@ def open_darknet_pair(
 ) -> tuple[Detector, DetectionData]:
     """Return the detector, and a DataModule that knows its size, resizing and classes."""
     network = load_darknet(cfg, weights)
-    classes = read_names(str(names)) if names else list(map(str, range(network.num_classes)))
+    labels = range(network.num_classes)
+    classes = read_names(str(names), labels) if names else list(map(str, labels))
     if len(classes) != network.num_classes:
         raise ValueError(f"{names} has {len(classes)} names for {network.num_classes} classes.")
     data = DetectionData(image_size=network.image_size, channels=network.channels)  # type: ignore[arg-type]

@@ -12,6 +12,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from lightning_tricks.data import BoxAugmentation, DetectionData
 from lightning_tricks.data.detection import annotations
+from lightning_tricks.data.detection.formats import documents
 from tests.data import box_files
 from tests.data.box_files import IDS, NAMES, boxes_of, images, read_back, write
 
@@ -106,6 +107,106 @@ def test_class_names_in_yaml_stay_text():
     assert read().class_names == ["no", "010", "1e3"]
 
 
+@pytest.mark.parametrize(
+    ("text", "used", "expected"),
+    [
+        ("*\n#\n#1\nA\n", [3], ["*", "#", "#1", "A"]),
+        ("a\n\nc\n\n", [0, 2], ["a", "unnamed (1)", "c"]),
+        ("# my classes\na\n\nb", [0, 1], ["a", "b"]),
+        ("N/A\na\nN/A", [1], ["N/A (0)", "a", "N/A (2)"]),
+        ("a\n\nc\nd", [2], None),
+    ],
+)
+def test_no_line_of_a_names_file_shifts_the_classes_after_it(text, used, expected):
+    images(".", [0])
+    write("0.txt", "".join(f"{label} 0.5 0.5 0.2 0.2\n" for label in used))
+    write("classes.txt", text)
+    if expected:
+        assert read().class_names == expected
+    else:
+        with pytest.raises(ValueError, match=r"classes\.txt:2 .*--data\.names"):
+            read()
+
+
+@pytest.mark.parametrize("visibility", ["", " 1", " 2"])
+def test_keypoints_are_never_taken_for_a_polygon(visibility):
+    images(".", [0])
+    points = "".join(f" {x} {y}{visibility}" for x in (0.7, 0.8) for y in (0.7, 0.8))
+    write("0.txt", f"1 0.75 0.75 0.25 0.5{points}")
+    names = write("data.yaml", "names: [ant, bée]")
+    with pytest.raises(ValueError, match=r"0\.txt:1.*--data\.long_rows keypoints"):
+        read()
+    expected = [[(1, 50, 20, 70, 40)]]
+    assert read_back(read(long_rows="keypoints"), "train") == expected
+    write(names, f"names: [ant, bée]\nkpt_shape: [4, {2 + bool(visibility)}]")
+    assert read_back(read(), "train") == expected
+
+
+def test_oriented_boxes_and_polygons_give_their_outer_box():
+    images(".", [0])
+    box_files.names("a.names")
+    write("0.txt", "0 0.4 0.4 0.6 0.4 0.6 0.6 0.4 0.6")
+    assert read_back(read(), "train") == [[(0, 32, 16, 48, 24)]]
+    write("0.txt", "0 0.4 0.4 0.6 0.4 0.5 0.5")
+    assert read_back(read(long_rows="polygons"), "train") == [[(0, 32, 16, 48, 20)]]
+
+
+@pytest.mark.parametrize("encoding", ["GBK", "gb2312", "Shift_JIS", "Big5", "UTF-16"])
+def test_xml_is_read_in_the_encoding_that_it_declares(encoding):
+    for path in dataset("voc"):
+        text = path.read_text("utf-8").replace("bée", "人")
+        write(path, f'<?xml version="1.0" encoding="{encoding}"?>{text}', encoding)
+    assert read().class_names == ["ant", "cat", "人"]
+
+
+@pytest.mark.parametrize("kind", ["coco", "voc", "yolo"])
+def test_the_limit_on_classes_holds_in_each_format(kind, monkeypatch):
+    dataset(kind)
+    monkeypatch.setattr(annotations, "MAX_CLASSES", 2)
+    with pytest.raises(ValueError, match="at most 2 classes"):
+        read()
+
+
+@pytest.mark.parametrize("key", ["train", "path", "names"])
+def test_aliases_in_yaml_are_followed_but_never_blown_up(key):
+    dataset("yolo")
+    write("data.yaml", "all: &a [x, y, z]\nnames: *a")
+    assert read().class_names == ["x", "y", "z"]
+    levels = "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(21))
+    write("data.yaml", f"names: [x]\na0: &a0 [x]\n{levels}{key}: *a21")
+    with pytest.raises(ValueError, match="aliases"):
+        read()
+
+
+@pytest.mark.parametrize("memory_limit_gb", [0, 1])
+def test_one_bad_image_costs_one_image(memory_limit_gb):
+    dataset("yolo")
+    noise = np.random.default_rng(0).integers(0, 256, (40, 80, 3), np.uint8)
+    Path("images/1.png").unlink()
+    for name, length in ("images/1.jpg", -20), ("images/2.png", 2000):
+        Image.fromarray(noise).save(name)
+        Path(name).write_bytes(Path(name).read_bytes()[:length])
+    data = read(memory_limit_gb=memory_limit_gb, augmentation=None)
+    with pytest.warns(UserWarning, match=r"2\.png"):
+        ((_, targets),) = data.train_dataloader()
+    assert sorted(len(target["boxes"]) for target in targets) == [0, 1, 2]
+    with pytest.warns(UserWarning, match=r"2\.png"):
+        files, ((pixels, _),) = data.unlabelled_dataloader("images")
+    assert [Path(file).name for file in files] == ["0.png", "1.jpg", "3.png"]
+    assert len(pixels) == 3
+
+
+def test_the_range_of_12_bit_images_is_measured_and_stored():
+    ramp = np.linspace(0, 1, 64)[None].repeat(64, 0)
+    Image.fromarray((ramp * 4095).astype(np.uint16)).save("0.png")
+    write("0.txt", "0 0.5 0.5 0.5 0.5")
+    restored = DetectionData(image_size=64)
+    restored.load_state_dict(read().state_dict())
+    ((pixels, _),) = restored.unlabelled_dataloader("0.png")[1]
+    assert (pixels - torch.linspace(0, 1, 64)).abs().max() < 0.01
+    assert restored.export_metadata["preprocessing"]["levels"] == (0, 4095)
+
+
 def test_category_ids_and_crowds_come_through():
     content = box_files.coco_content(ALL)
     content["annotations"][0] |= {"iscrowd": 1, "area": 5, "segmentation": {"counts": [1]}}
@@ -140,7 +241,7 @@ def test_a_broken_file_is_named(kind, old, new, message):
 def test_a_file_past_the_limit_is_refused_unread():
     dataset("voc")
     with Path("labels/1.xml").open("ab") as file:
-        file.truncate(annotations.MAX_TEXT_BYTES + 1)
+        file.truncate(documents.MAX_TEXT_BYTES + 1)
     with pytest.raises(ValueError, match="past the limit"):
         read()
 

@@ -1,11 +1,23 @@
 import json
 from pathlib import Path
+from urllib.parse import quote
 
 import numpy as np
 import pytest
 
 from lightning_tricks.data import DetectionData
-from tests.data.box_files import NAMES, boxes_of, coco, images, names, read_back, voc, write, yolo
+from tests.data.box_files import (
+    NAMES,
+    boxes_of,
+    coco,
+    coco_content,
+    images,
+    names,
+    read_back,
+    voc,
+    write,
+    yolo,
+)
 
 TRAIN, VAL, ALL = range(4), range(4, 7), range(7)
 SPLITS = {"train": TRAIN, "val": VAL}
@@ -14,6 +26,19 @@ SPLITS = {"train": TRAIN, "val": VAL}
 def from_zero(number):
     """Splits that are numbered apart have files of the same names."""
     return str(number % 4)
+
+
+def add_unrelated_files():
+    write("calibration.yml", "%YAML:1.0\n---\nimage_width: 640\n")
+    write("jobs.yaml", "a: 1\n---\nb: 2\n")
+    write("author.json", '{"author": "Müller"}', "cp1252")
+    write("eval_results.json", '{"images": 7, "map": 0.3}')
+    write("project.xml", "<project>a & b")
+    write("scores.csv", "é;b", "cp1252")
+    write("eval.txt", "loss 0.3")
+    write("captions/1.txt", "A photo of 2 ants")
+    images("runs/detect/predict", [1])
+    yolo("runs/detect/predict/labels", [1])
 
 
 def coco_2017():
@@ -45,7 +70,8 @@ def coco_with_same_names():
 
 def voc_devkit():
     images("VOC2012/JPEGImages", ALL)
-    images("VOC2012/SegmentationClass", [])
+    for masks in "SegmentationClass", "SegmentationObject":
+        images(f"VOC2012/{masks}", [1, 5])
     voc("VOC2012/Annotations", ALL)
     for name, numbers in (SPLITS | {"trainval": ALL, "ant_train": VAL}).items():
         write(f"VOC2012/ImageSets/Main/{name}.txt", "".join(f"{n}\r\n" for n in numbers))
@@ -83,15 +109,49 @@ def yolo_for_darknet():
         write(f"{split}.txt", "".join(f"data/obj/{dotted(n)}.png\n" for n in numbers))
 
 
+def yolo_from_label_studio():
+    accented = "0a1b2c3d-écran {}".format
+    for split, numbers in SPLITS.items():
+        images(f"{split}/images", numbers, accented)
+        yolo(f"{split}/labels", numbers, lambda number: quote(accented(number)))
+    names("classes.txt")
+    write("notes.json", '{"categories": [], "info": {}}')
+
+
+def yolo_with_a_list_of_classes_in_each_folder():
+    for split, numbers in SPLITS.items():
+        images(split, numbers)
+        yolo(split, numbers)
+    for path in Path("val").glob("*.txt"):
+        rows = path.read_text().splitlines()
+        write(path, "\n".join(f"{2 - int(row[0])}{row[1:]}" for row in rows))
+    names("train/classes.txt")
+    write("val/classes.txt", "\n".join(NAMES[::-1]))
+
+
+def coco_from_roboflow():
+    odd = "{}_png.rf.0a1b".format
+    for split, numbers in {"train": TRAIN, "valid": VAL}.items():
+        images(split, numbers, odd)
+        content = coco_content(numbers, name=odd)
+        for category in content["categories"]:
+            category["supercategory"] = "animals"
+        content["categories"].append({"id": 1, "name": "animals", "supercategory": "none"})
+        write(f"{split}/_annotations.coco.json", json.dumps(content))
+    write("README.roboflow.txt", "Exported")
+
+
 @pytest.mark.parametrize(
     "layout",
     [
         *(coco_2017, coco_beside_images, coco_with_foreign_paths, coco_with_same_names),
         *(voc_devkit, voc_beside_images, yolo_by_kind, yolo_with_unnamed_splits, yolo_for_darknet),
+        *(yolo_from_label_studio, yolo_with_a_list_of_classes_in_each_folder, coco_from_roboflow),
     ],
 )
 def test_layouts_that_people_have_give_the_same_boxes(layout):
     layout()
+    add_unrelated_files()
     data = DetectionData(".")
     assert data.class_names == NAMES
     assert data.splits.keys() == SPLITS.keys()

@@ -2,19 +2,25 @@
 
 import math
 import unicodedata
-from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning_tricks.data.decoding import Size
+from lightning_tricks.data.pairing import image_stem
 
-# The largest public sets: COCO train's file has 470 MB, and Objects365 has 365 classes.
-MAX_JSON_BYTES, MAX_TEXT_BYTES, MAX_CLASSES = 2_000_000_000, 50_000_000, 20_000
+# The largest public sets, such as V3Det, have about 13,000.
+MAX_CLASSES = 20_000
+NO_BOX = "Shapes left out, because they enclose no area or have no class"
+
+Corners = tuple[float, float, float, float]
+Point = Sequence[float]
 
 
 class Box(NamedTuple):
-    """Corners in pixels or, from YOLO files, in shares of the sides."""
+    """Corners in pixels or, where the annotations are `normalised`, in shares of the sides."""
 
     x1: float
     y1: float
@@ -36,6 +42,8 @@ class Entry:
         names: What its image file may be called, likeliest first.
         size: The height and width that the annotation states.
         id: COCO's number for it.
+        split: The split that the annotation states.
+        items: The JSON list in which each box's `line` is a position.
         image: The file that it turned out to mean.
     """
 
@@ -44,15 +52,15 @@ class Entry:
     boxes: list[Box] = field(default_factory=list)
     size: Size | None = None
     id: int | str | None = None
+    split: str | None = None
+    items: str = ""
     image: str = ""
 
-    def place(self, box: Box) -> str:
+    def place(self, line: int) -> str:
         """Say where a box is written. JSON is mostly one long line, so its boxes are counted."""
-        return (
-            f"{self.source}:{box.line}"
-            if self.id is None
-            else f"{self.source}: annotations[{box.line}] of {self.names[0]}"
-        )
+        if self.items:
+            return f"{self.source}: {self.items}[{line}] of {self.names[0]}"
+        return f"{self.source}:{line}"
 
 
 @dataclass
@@ -65,26 +73,58 @@ class Annotations:
     normalised: bool = False
 
 
-class Report:
-    """The places in a dataset where something was clipped, dropped or assumed, by reason."""
+class ClassNumbers:
+    """Numbers class names as they occur.
 
-    def __init__(self) -> None:
-        self.places: dict[str, list[str]] = defaultdict(list)
+    Args:
+        names: The only classes that may occur. Without them, those that do end up sorted.
+    """
 
-    def add(self, reason: str, place: str) -> None:
-        self.places[reason].append(place)
+    def __init__(self, names: list[str] | None) -> None:
+        self.names = names
+        self.labels = {name: label for label, name in enumerate(names or [])}
 
-    def text(self, limit: int | None = None) -> str:
-        lines = []
-        for reason, places in self.places.items():
-            shown = places[:limit]
-            lines += [f"{reason} ({len(places):,}):", *(f"  {place}" for place in shown)]
-            lines += [f"  and {len(places) - len(shown):,} more"] * (len(shown) < len(places))
-        return "\n".join(lines)
+    def label(self, name: Any) -> int:
+        name = clean_name(name)
+        if name not in self.labels:
+            if self.names is not None:
+                raise ValueError(f"the class {name!r} is not among the names.")
+            check_class_count(len(self.labels) + 1)
+            self.labels[name] = len(self.labels)
+        return self.labels[name]
+
+    def annotations(self, entries: list[Entry], normalised: bool = False) -> Annotations:
+        """Give the boxes their final labels."""
+        classes = self.names or sorted(self.labels)
+        final = {self.labels[name]: label for label, name in enumerate(classes)}
+        for entry in entries:
+            entry.boxes = [box._replace(label=final[box.label]) for box in entry.boxes]
+        return Annotations(entries, classes, list(range(len(classes))), normalised)
+
+
+def check_class_count(count: int) -> None:
+    if count > MAX_CLASSES:
+        raise ValueError(f"there can be at most {MAX_CLASSES:,} classes.")
+
+
+@contextmanager
+def blaming(place: str) -> Iterator[None]:
+    """Name the part of a file that lacks a value, or has one of the wrong kind."""
+    try:
+        yield
+    except KeyError as error:
+        raise ValueError(f"{place} has no {error}.") from error
+    except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError) as error:
+        raise ValueError(f"{place} cannot be used: {error}") from error
 
 
 def clean_name(name: Any) -> str:
     return unicodedata.normalize("NFC", str(name)).strip()
+
+
+def number(text: str) -> float:
+    """Read a number with a decimal point or comma."""
+    return float(text.replace(",", "."))
 
 
 def stated_size(height: Any, width: Any) -> Size | None:
@@ -93,9 +133,36 @@ def stated_size(height: Any, width: Any) -> Size | None:
     return size if min(size) > 0 else None
 
 
-def check_size(path: str, limit: int) -> str:
-    if Path(path).exists() and not Path(path).is_file():
-        raise ValueError(f"{path} is not a plain file.")
-    if Path(path).stat().st_size > limit:
-        raise ValueError(f"{path} is past the limit of {limit:,} bytes for such a file.")
-    return path
+def own_image_names(source: str, inside: str) -> tuple[str, ...]:
+    """Return the names of the image that has a file of its own, which calls it `inside`."""
+    stem = Path(source).stem
+    # Files get renamed in pairs, which leaves the name inside them stale.
+    return (inside,) if image_stem(inside) == image_stem(stem) else (stem, inside)
+
+
+def enclosing(points: Iterable[Point]) -> Corners:
+    pairs = [(float(x), float(y)) for x, y in points]
+    if not pairs or not all(map(math.isfinite, map(sum, pairs))):
+        raise ValueError("a shape needs points of finite numbers.")
+    xs, ys = zip(*pairs, strict=True)
+    return min(xs), min(ys), max(xs), max(ys)
+
+
+def turned_box(corners: Corners, degrees: float, pivot: Point) -> Corners:
+    """Enclose a rectangle that was turned clockwise about a point."""
+    if not degrees:
+        return corners
+    turn = complex(math.cos(math.radians(degrees)), math.sin(math.radians(degrees)))
+    centre = complex(*pivot)
+    points = [complex(x, y) for x in corners[::2] for y in corners[1::2]]
+    turned = [centre + (point - centre) * turn for point in points]
+    return enclosing((point.real, point.imag) for point in turned)
+
+
+def turned_ellipse(centre: Point, radii: Point, degrees: float = 0) -> Corners:
+    """Enclose an ellipse that was turned about its centre."""
+    cos = math.cos(math.radians(degrees))
+    sin = math.sin(math.radians(degrees))
+    across = math.hypot(radii[0] * cos, radii[1] * sin)
+    down = math.hypot(radii[0] * sin, radii[1] * cos)
+    return centre[0] - across, centre[1] - down, centre[0] + across, centre[1] + down

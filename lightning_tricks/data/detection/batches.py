@@ -1,16 +1,16 @@
 """The dataset that hands out batches of canvases."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from lightning_tricks.core.progress import progress
-from lightning_tricks.data.decoding import Size, read_reduced, to_tensor
+from lightning_tricks.data.decoding import Size, UnreadableImageError, read_reduced, to_tensor
 from lightning_tricks.data.detection.boxed import BoxedImages
 from lightning_tricks.data.detection.canvas import (
     GREY,
@@ -20,38 +20,45 @@ from lightning_tricks.data.detection.canvas import (
     fit_whole,
     zooms,
 )
+from lightning_tricks.data.levels import Levels
+from lightning_tricks.data.verifying import decode_each
 from lightning_tricks.layers.detections import Boxes
 
 BoxBatch = tuple[Tensor, list[Boxes]]
 STRIDE = 32
 
 
+@dataclass(frozen=True)
+class View:
+    """How images are shown to the network."""
+
+    channels: int
+    size: Size
+    resize: Resize
+    levels: Levels | None
+
+
 class BoxBatches(Dataset[tuple[Tensor, Boxes]]):
     """Whole or, with an `augmentation`, randomly placed images, a batch at a time."""
 
     def __init__(
-        self,
-        split: BoxedImages,
-        channels: int,
-        size: Size,
-        resize: Resize,
-        augmentation: BoxAugmentation | None,
+        self, split: BoxedImages, view: View, augmentation: BoxAugmentation | None
     ) -> None:
         self.split = split
-        self.channels = channels
-        self.size = size
-        self.resize = resize
+        self.view = view
         self.augmentation = augmentation
-        self.zooms = zooms(split.sizes, size, resize)
+        self.zooms = zooms(split.sizes, view.size, view.resize)
         # Darknet's resizing skips pixels when it shrinks much, so large photos are averaged first.
         self.reductions = 2 ** np.floor(np.log2(0.5 / self.zooms.max(1))).clip(0).astype(int)
-        self.canvas = size
+        self.canvas = view.size
         if augmentation:
             # Where all images are wide, or all tall, the grey bands would only cost time.
             used = np.ceil((split.sizes * self.zooms).max(0) / STRIDE - 1e-6) * STRIDE
-            self.canvas = min(size[0], int(used[0])), min(size[1], int(used[1]))
+            self.canvas = min(view.size[0], int(used[0])), min(view.size[1], int(used[1]))
         self._reduced_sizes = -(-split.sizes // self.reductions[:, None])
-        self._starts = np.append(0, (channels * self._reduced_sizes.prod(1)).cumsum())
+        lengths = view.channels * self._reduced_sizes.prod(1)
+        self.decoded_bytes = int(lengths.sum())
+        self._starts = lengths.cumsum() - lengths
         # One tensor for all images: a worker that is not forked gets a file descriptor for each.
         self._memory: Tensor | None = None
 
@@ -59,38 +66,43 @@ class BoxBatches(Dataset[tuple[Tensor, Boxes]]):
         return len(self.split)
 
     @property
-    def decoded_bytes(self) -> int:
-        return int(self._starts[-1])
-
-    @property
     def decoded(self) -> list[Tensor] | None:
         """The images, if they are in memory."""
         return None if self._memory is None else list(map(self._pixels, range(len(self))))
 
-    def decode_all(self, keep: bool) -> None:
+    def decode_all(self) -> dict[int, str]:
+        """Keep the images in memory, and return the error of each unreadable one by its row."""
         # The threads are outside the Trainer's inference mode, and could not write to its tensors.
         with torch.inference_mode(False):
-            memory = torch.empty(self.decoded_bytes, dtype=torch.uint8) if keep else None
-
-        def decode(index: int) -> None:
-            pixels = self._decode(index)
-            if memory is not None:
-                self._slot(memory, index).copy_(pixels)
-
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            list(progress(pool.map(decode, range(len(self))), "Reading images", len(self)))
+            memory = torch.empty(self.decoded_bytes, dtype=torch.uint8)
+        errors = decode_each(
+            len(self), lambda row: self._slot(memory, row).copy_(self._decode(row))
+        )
         self._memory = memory
+        return errors
+
+    def keep(self, rows: NDArray[np.intp]) -> None:
+        """Drop all other images."""
+        self.split = self.split.select(rows)
+        self.zooms = self.zooms[rows]
+        self.reductions = self.reductions[rows]
+        self._reduced_sizes = self._reduced_sizes[rows]
+        self._starts = self._starts[rows]
 
     def _slot(self, memory: Tensor, index: int) -> Tensor:
-        values = memory[self._starts[index] : self._starts[index + 1]]
-        return values.view(*self._reduced_sizes[index], self.channels).permute(2, 0, 1)
+        height, width = self._reduced_sizes[index].tolist()
+        values = memory.narrow(0, int(self._starts[index]), height * width * self.view.channels)
+        return values.view(height, width, -1).permute(2, 0, 1)
 
     def _decode(self, index: int) -> Tensor:
         image = self.split.images[index]
-        if self.split.images.ndim == 1:
-            return read_reduced(str(image), self.channels, int(self.reductions[index]))
-        reduced = Image.fromarray(image).reduce(int(self.reductions[index]))
-        return to_tensor(reduced, self.channels, None)
+        factor = int(self.reductions[index])
+        if self.split.images.ndim > 1:
+            return to_tensor(Image.fromarray(image).reduce(factor), self.view.channels, None)
+        pixels = read_reduced(str(image), self.view.channels, factor, self.view.levels)
+        if list(pixels.shape[1:]) != self._reduced_sizes[index].tolist():
+            raise UnreadableImageError(f"{image}: its pixels do not have the size that it states")
+        return pixels
 
     def _pixels(self, index: int) -> Tensor:
         return self._decode(index) if self._memory is None else self._slot(self._memory, index)
@@ -109,14 +121,15 @@ class BoxBatches(Dataset[tuple[Tensor, Boxes]]):
         return images[0], targets[0]
 
     def __getitems__(self, indices: Sequence[int]) -> BoxBatch:
-        images = torch.full((len(indices), *self.canvas, self.channels), GREY).permute(0, 3, 1, 2)
-        targets = [
-            self.augmentation.draw(self.sample(index), self.sample, canvas, self.size, self.resize)
-            if self.augmentation
-            else fit_whole(self.sample(index), canvas, self.resize)
-            for index, canvas in zip(indices, images, strict=True)
-        ]
-        return images, targets
+        shape = len(indices), *self.canvas, self.view.channels
+        images = torch.full(shape, GREY).permute(0, 3, 1, 2)
+        return images, list(map(self._draw, indices, images))
+
+    def _draw(self, index: int, canvas: Tensor) -> Boxes:
+        sample = self.sample(index)
+        if self.augmentation is None:
+            return fit_whole(sample, canvas, self.view.resize)
+        return self.augmentation.draw(sample, self.sample, canvas, self.view.size, self.view.resize)
 
 
 def as_fetched(batch: BoxBatch) -> BoxBatch:

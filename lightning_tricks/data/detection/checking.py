@@ -5,68 +5,77 @@ from itertools import chain
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
-from lightning_tricks.core.progress import progress
-from lightning_tricks.data.decoding import Size, UnreadableImageError, image_size
-from lightning_tricks.data.detection.annotations import Annotations, Box, Entry, Report
+from lightning_tricks.data.decoding import Size, image_size
+from lightning_tricks.data.detection.annotations import Annotations, Box, Entry
 from lightning_tricks.data.detection.boxed import BOX, BoxedImages
-from lightning_tricks.data.detection.layout import NO_IMAGE
+from lightning_tricks.data.remembered import UNKNOWN, remembered
+from lightning_tricks.data.report import NO_IMAGE, UNREADABLE, Report
+from lightning_tricks.data.verifying import decode_each
 
 SizeMismatch = Literal["drop", "rescale", "keep"]
-UNREADABLE = "Left out, because the image cannot be read"
 CONTRADICTED = "Left out, because the annotated size contradicts the image"
 REMEDIES = {
-    NO_IMAGE: "Name the folder of the images with `images`.",
+    NO_IMAGE: "Name the folder of the images with --data.images.",
     UNREADABLE: "Replace or remove them.",
     CONTRADICTED: (
-        "If the images were resized after annotation, set on_size_mismatch to rescale. If only the "
-        "stated sizes are wrong, set it to keep. If the sides are swapped, the boxes were drawn "
-        "without the images' EXIF rotation: remove that tag."
+        "If the images were resized after annotation, set --data.on_size_mismatch rescale. If only "
+        "the stated sizes are wrong, set it to keep. If the sides are swapped, the boxes were "
+        "drawn without the images' EXIF rotation: remove that tag."
     ),
 }
-# More losses of one kind than both of these are a fault of the whole dataset, not of some files.
-TOLERATED_IMAGES, TOLERATED_SHARE = 5, 0.05
+SIDE_RANGE = 2**32
 # Six decimals of a normalised coordinate are off by less than this, in pixels.
 ROUNDING = 0.02
 
 
-def refuse_heavy_losses(report: Report, kept: int) -> None:
-    for reason, remedy in REMEDIES.items():
-        lost = report.places.get(reason, [])
-        if lost and (not kept or len(lost) > max(TOLERATED_IMAGES, TOLERATED_SHARE * kept)):
-            shown = "\n  ".join(lost[:5])
-            raise ValueError(
-                f"{len(lost):,} image(s) would be {reason.lower()}:\n  {shown}\n{remedy}"
-            )
+def image_sizes(files: list[str]) -> tuple[NDArray[np.int64], dict[int, str]]:
+    """Return each file's upright height and width, and the error of each unreadable one by row."""
+    errors: dict[str, str] = {}
+
+    def measure(new: list[str]) -> NDArray[np.int64]:
+        packed = np.full(len(new), UNKNOWN, np.int64)
+
+        def read(row: int) -> None:
+            height, width = image_size(new[row])
+            packed[row] = height * SIDE_RANGE + width
+
+        errors.update({new[row]: error for row, error in decode_each(len(new), read).items()})
+        return packed
+
+    sizes = np.stack(np.divmod(remembered("size", files, measure), SIDE_RANGE), axis=1)
+    return sizes, {row: errors[file] for row, file in enumerate(files) if file in errors}
 
 
-def _true_size(entry: Entry, on_mismatch: SizeMismatch, report: Report) -> Size | None:
-    try:
-        size = image_size(entry.image)
-    except UnreadableImageError as error:
-        report.add(UNREADABLE, str(error))
-        return None
+def _fits(entry: Entry, size: Size, on_mismatch: SizeMismatch, report: Report) -> bool:
     if entry.size is None or entry.size == size:
-        return size
+        return True
     sizes = "{1}x{0}, but {2} is {4}x{3}".format(*entry.size, entry.image, *size)
     reasons = {"drop": CONTRADICTED, "rescale": "Boxes rescaled", "keep": "Stated size ignored"}
     report.add(reasons[on_mismatch], f"{entry.source} says {sizes}")
-    return None if on_mismatch == "drop" else size
+    return on_mismatch != "drop"
 
 
 def checked(
     entries: list[Entry], annotations: Annotations, on_mismatch: SizeMismatch, report: Report
 ) -> BoxedImages:
     """Return the entries whose images fit them, with boxes clipped and empty ones dropped."""
-    found = [_true_size(entry, on_mismatch, report) for entry in progress(entries, "Checking")]
-    entries = [entry for entry, size in zip(entries, found, strict=True) if size]
-    sizes = np.array(list(filter(None, found)), np.int64).reshape(-1, 2)
+    sizes, errors = image_sizes([entry.image for entry in entries])
+    kept = []
+    for row, (height, width) in enumerate(sizes.tolist()):
+        if row in errors:
+            report.add(UNREADABLE, errors[row])
+        elif _fits(entries[row], (height, width), on_mismatch, report):
+            kept.append(row)
+    entries = [entries[row] for row in kept]
+    sizes = sizes[kept]
     boxes = [box for entry in entries for box in entry.boxes]
     table = np.fromiter(chain.from_iterable(boxes), float).reshape(-1, len(Box._fields))
     owners = np.repeat(np.arange(len(entries)), [len(entry.boxes) for entry in entries])
 
     def places(marked: np.ndarray) -> list[str]:
-        return [entries[owners[row]].place(boxes[row]) for row in np.flatnonzero(marked)]
+        return [entries[owners[row]].place(boxes[row].line) for row in np.flatnonzero(marked)]
 
     corners, limits = table[:, :4], sizes[owners][:, [1, 0, 1, 0]]
     if broken := places(~np.isfinite(corners).all(1)):

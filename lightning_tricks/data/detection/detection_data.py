@@ -7,64 +7,63 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from matplotlib.figure import Figure
 from torch import Tensor
 from torch.utils.data import DataLoader
-from typing_extensions import Self
 
-from lightning_tricks.data.decoding import Size, as_size, image_size
-from lightning_tricks.data.detection.annotations import Report
-from lightning_tricks.data.detection.batches import BoxBatch, BoxBatches, as_fetched
+from lightning_tricks.data.decoding import Size, as_size
+from lightning_tricks.data.detection.batches import BoxBatch, BoxBatches, View, as_fetched
 from lightning_tricks.data.detection.boxed import BOX, BoxedImages
 from lightning_tricks.data.detection.canvas import BoxAugmentation, Resize
-from lightning_tricks.data.detection.checking import SizeMismatch, checked, refuse_heavy_losses
-from lightning_tricks.data.detection.coco import paused_collector
-from lightning_tricks.data.detection.layout import Format, Layout
+from lightning_tricks.data.detection.checking import REMEDIES, SizeMismatch, checked, image_sizes
+from lightning_tricks.data.detection.formats import PER_IMAGE, TITLES, Format
+from lightning_tricks.data.detection.formats.documents import paused_collector
+from lightning_tricks.data.detection.formats.yolo_txt import LongRows
+from lightning_tricks.data.detection.layout import Layout
+from lightning_tricks.data.detection.reading import (
+    Choices,
+    Unlabelled,
+    add_unannotated,
+    read_annotations,
+)
 from lightning_tricks.data.detection.scenes import digit_scenes
 from lightning_tricks.data.detection.splitting import split_entries
+from lightning_tricks.data.detection.stored import Categories, StoredFormat
 from lightning_tricks.data.facts import DataFacts
 from lightning_tricks.data.folders import input_images
-from lightning_tricks.data.labelled import read_class_names
+from lightning_tricks.data.image_format import measure_levels
+from lightning_tricks.data.levels import Levels
 from lightning_tricks.data.limits import check_batch_pixels
 from lightning_tricks.data.listing import Listing
 from lightning_tricks.data.ordered_sides import shuffled_sides
+from lightning_tricks.data.report import Report
 from lightning_tricks.data.sides import Sides, SplitSettings, sides_by_content
 from lightning_tricks.data.split_data import SplitData
 from lightning_tricks.data.split_names import SPLITS
+from lightning_tricks.data.summary import DataSummary
+from lightning_tricks.data.verifying import readable_inputs, unreadable_files
 from lightning_tricks.reporting.box_plots import plot_boxed_images
-from lightning_tricks.reporting.publish import run_folder
-from lightning_tricks.storage.files import write_text
 
-REPORTED_PLACES = 20
 PLOTTED_IMAGES = 6
 MILD = BoxAugmentation()
 
 
 @dataclass(frozen=True)
-class Categories:
-    """The names of a detector's classes, and the id under which each is reported."""
+class Contents:
+    """What was found below a root, with the format's name and each split's origin in words."""
 
-    classes: list[str]
-    category_ids: list[int]
-
-    @classmethod
-    def read(cls, state: dict[str, Any]) -> Self:
-        """Take them from a stored state, trusting nothing about it."""
-        classes = read_class_names(state)
-        ids = state.get("category_ids")
-        if not (isinstance(ids, list | tuple) and len(ids) == len(classes)):
-            raise ValueError("The stored category_ids must be a list with one for each class.")
-        if not all(isinstance(each, int | str) for each in ids):
-            raise ValueError("The stored category_ids must be integers or names.")
-        return cls(classes, list(ids))
+    splits: dict[str, BoxedImages]
+    categories: Categories
+    format: str
+    origins: dict[str, str]
 
 
 class DetectionData(SplitData):
     """Images in [0, 1] as float NCHW batches, with a list of `boxes` and `labels` for each.
 
-    COCO JSON, Pascal VOC XML and YOLO txt annotations are recognised below `root`. The classes
-    and a record of the split are saved in checkpoints. The dataset is never written to.
+    Annotations are recognised below `root`: COCO, Pascal VOC, YOLO, CVAT, LabelMe, Label Studio,
+    Create ML and CSV. The classes, the resizing and a record of the split are saved in checkpoints.
+    The dataset is never written to.
 
     Args:
         root: A folder with images and annotations, or `digits` for scenes made of digits.
@@ -77,7 +76,7 @@ class DetectionData(SplitData):
         augmentation: What happens to training images; None only resizes them.
         annotations: The file or folder to read, or one for each of `train`, `val` and `test`.
         images: The folder of the images, or one for each split.
-        names: A file of class names, for YOLO and VOC annotations.
+        names: A file of class names, for any format but COCO.
         lists: For each split, the text files that name its images.
         annotation_format: The format to read where one folder holds several.
         on_size_mismatch: Where an annotation states another size than its image has, `drop` the
@@ -85,9 +84,14 @@ class DetectionData(SplitData):
         memory_limit_gb: A split that is larger than this when decoded is streamed from disk.
         num_workers: Processes that prepare batches; by default none for a model on the CPU, and
             otherwise the free cores, up to 8.
-        verify: Decode a streamed split once at the start, to name a broken file.
+        verify: Decode a streamed split at the start, to leave out broken files. A large set's
+            sound files are remembered.
         resize: `letterbox` keeps an image's proportions, and `stretch` fills the canvas. By default
             it is the restored run's, or else the network's, which Darknet weights decide.
+        unlabelled: Take an image without an annotation as `background`, or `skip` it. By default
+            a few such images are background in YOLO's format, and are skipped in the others.
+        long_rows: What YOLO rows of more than five numbers are: `polygons`, or boxes followed by
+            `keypoints`. By default `kpt_shape` in `data.yaml` tells, and doubtful rows stop.
     """
 
     SOURCE_ARGUMENTS = (
@@ -98,6 +102,8 @@ class DetectionData(SplitData):
         "lists",
         "annotation_format",
         "on_size_mismatch",
+        "unlabelled",
+        "long_rows",
     )
     TEST_REMEDY = "name one with `annotations` or `lists`"
 
@@ -118,8 +124,10 @@ class DetectionData(SplitData):
         on_size_mismatch: SizeMismatch = "drop",
         memory_limit_gb: float = 2.0,
         num_workers: int | None = None,
-        verify: bool = False,
+        verify: bool = True,
         resize: Resize | None = None,
+        unlabelled: Unlabelled | None = None,
+        long_rows: LongRows | None = None,
     ) -> None:
         super().__init__(root, batch_size, num_workers)
         if not 0 <= val_fraction <= 1:
@@ -129,52 +137,74 @@ class DetectionData(SplitData):
                 raise ValueError(f"Splits are called train, val and test, not {list(given)}.")
         if channels not in (1, 3):
             raise ValueError(f"channels must be 1 or 3, not {channels!r}")
-        if resize not in (None, *get_args(Resize)):
-            raise ValueError(f"resize must be letterbox or stretch, not {resize!r}")
-        self._chosen_resize = resize
-        self._restored_resize: Resize | None = None
-        self._network_resize: Resize | None = None
-        self.val_fraction, self.split_seed = val_fraction, split_seed
+        _check_choice("annotation_format", annotation_format, Format)
+        _check_choice("on_size_mismatch", on_size_mismatch, SizeMismatch)
+        _check_choice("resize", resize, Resize)
+        _check_choice("unlabelled", unlabelled, Unlabelled)
+        _check_choice("long_rows", long_rows, LongRows)
+        self.val_fraction = val_fraction
+        self.split_seed = split_seed
         self.size: Size = as_size(image_size)
-        self.channels, self.augmentation, self.verify = channels, augmentation, verify
-        self.annotations, self.images, self.names, self.lists = annotations, images, names, lists
-        self.annotation_format, self.on_size_mismatch = annotation_format, on_size_mismatch
+        self.channels = channels
+        self.augmentation = augmentation
+        self.annotations = annotations
+        self.images = images
+        self.names = names
+        self.lists = lists
+        self.annotation_format = annotation_format
+        self.on_size_mismatch = on_size_mismatch
         self.memory_limit_gb = memory_limit_gb
-        #: What was clipped, dropped or assumed in reading the dataset.
-        self.report = Report()
-        self._restored: Categories | None = None
-        self._reported = False
+        self.verify = verify
+        self.unlabelled = unlabelled
+        self.long_rows = long_rows
+        self._chosen_resize = resize
+        self._network_resize: Resize = "letterbox"
+        self._restored: StoredFormat | None = None
+        self._has_trained = False
 
     @cached_property
-    def _read(self) -> tuple[dict[str, BoxedImages], Categories]:
+    def _contents(self) -> Contents:
         root = Path(self.root).expanduser()
         if not root.is_dir():
             if self.root != "digits":
                 raise FileNotFoundError(f"The data root {self.root!r} is not a folder, or digits.")
-            return digit_scenes(), Categories(list("0123456789"), list(range(10)))
-        self.report = report = Report()
+            scenes = digit_scenes()
+            categories = Categories(list("0123456789"), list(range(10)))
+            return Contents(scenes, categories, "scenes", dict.fromkeys(scenes, "digits"))
+        report = Report()
         with paused_collector():
-            layout = Layout(root.resolve(), self.annotations, self.images)
-            found = layout.read(self.annotation_format, self.names, report)
-            listed = split_entries(layout, found.entries, self.lists, report)
+            layout = Layout(
+                root.resolve(), self.annotations, self.images, report, self._has_trained
+            )
+            choices = Choices(self.annotation_format, self.names, self.long_rows)
+            format, found = read_annotations(layout, choices)
+            report.refuse_heavy_losses(REMEDIES, len(found.entries))
+            add_unannotated(layout, format, found.entries, self.unlabelled)
+            # The same images then make the same splits in every format.
+            found.entries.sort(key=lambda entry: entry.image)
+            listed, origins = split_entries(layout, found.entries, format in PER_IMAGE, self.lists)
             splits = {
                 name: checked(entries, found, self.on_size_mismatch, report)
                 for name, entries in listed.items()
             }
-        refuse_heavy_losses(report, sum(map(len, splits.values())))
+        report.refuse_heavy_losses(REMEDIES, sum(map(len, splits.values())))
         if not found.classes:
             raise ValueError(f"The annotations in {root} name no class and hold no box.")
-        return splits, Categories(found.classes, found.category_ids)
+        self.report = report
+        categories = Categories(found.classes, found.category_ids)
+        return Contents(splits, categories, TITLES[format], origins)
 
     @cached_property
     def listing(self) -> Listing:
         return Listing(self._read_root)
 
     def _read_root(self) -> dict[str, BoxedImages]:
-        return self._read[0]
+        return self._contents.splits
 
     def _listing_of(self, source: dict[str, Any]) -> Listing:
-        return DetectionData(**source).listing
+        data = DetectionData(**source)
+        data._has_trained = True
+        return data.listing
 
     @property
     def settings(self) -> SplitSettings:
@@ -191,7 +221,7 @@ class DetectionData(SplitData):
 
     @property
     def categories(self) -> Categories:
-        return self._restored or self._read[1]
+        return (self._restored or self._contents).categories
 
     @property
     def class_names(self) -> list[str]:
@@ -199,33 +229,59 @@ class DetectionData(SplitData):
 
     @property
     def resize(self) -> Resize:
-        return self._chosen_resize or self._restored_resize or self._network_resize or "letterbox"
+        """How images are fitted to the canvas."""
+        usual = self._restored.resize if self._restored else self._network_resize
+        return self._chosen_resize or usual
+
+    @property
+    def levels(self) -> Levels | None:
+        """The values of black and white in images of more than eight bits."""
+        return self._restored.levels if self._restored else self._measured_levels
+
+    @cached_property
+    def _measured_levels(self) -> Levels | None:
+        if not self.has_split("train"):
+            return None
+        images = self._split("train").images
+        return measure_levels(images) if images.ndim == 1 else None
 
     def setup(self, stage: str) -> None:
         network = getattr(self.trainer.lightning_module, "network", None) if self.trainer else None
-        if getattr(network, "resize", None) in get_args(Resize):
-            self._network_resize = network.resize  # type: ignore[union-attr]
-        self._forget_other_resizing()
+        resize: Any = getattr(network, "resize", None)
+        self._network_resize = resize if resize in get_args(Resize) else "letterbox"
+        self._forget_outdated()
         super().setup(stage)
 
-    def _forget_other_resizing(self) -> None:
-        if any(dataset.resize != self.resize for _, dataset in self._datasets.values()):
-            self._datasets.clear()
+    def _forget_outdated(self) -> None:
+        """Drop the datasets that were loaded for another network or run."""
+        for name, (_, dataset) in list(self._datasets.items()):
+            if dataset.view != self._view or list(dataset.split.classes) != self.class_names:
+                del self._datasets[name]
+
+    @property
+    def _view(self) -> View:
+        return View(self.channels, self.size, self.resize, self.levels)
 
     def state_dict(self) -> dict[str, Any]:
-        return asdict(self.categories) | {"resize": self.resize, "split": self._split_state()}
+        state = {"resize": self.resize, "levels": self.levels, "split": self._split_state()}
+        return asdict(self.categories) | state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        restored = Categories.read(state_dict)
-        resize = state_dict.get("resize", "letterbox")
-        if resize not in get_args(Resize):
-            raise ValueError("The stored resize must be letterbox or stretch.")
+        restored = StoredFormat.read(state_dict)
         self._restore_split(state_dict)
-        self._restored_resize = resize
-        self._forget_other_resizing()
-        if self._datasets and self.class_names != restored.classes:
-            self._datasets.clear()
         self._restored = restored
+        self._has_trained = self._history is not None
+        self._forget_outdated()
+
+    def summary(self) -> DataSummary:
+        boxes = sum(len(split.own_boxes()[0]) for split in self.splits.values())
+        colour = "grey" if self.channels == 1 else "colour"
+        size = f"{self.size[1]}x{self.size[0]}, {colour}, resized by {self.resize}"
+        if self.levels:
+            size += f", levels {self.levels[0]:g} to {self.levels[1]:g}"
+        splits = self._split_summaries(self._contents.origins)
+        format = f"{self._contents.format}, {boxes:,} boxes"
+        return DataSummary(self.root, format, splits, self.class_names, size, self.report)
 
     def facts(self) -> DataFacts:
         """Describe the dataset to the checks of `doctor`."""
@@ -243,24 +299,16 @@ class DetectionData(SplitData):
         no_detections = [None] * PLOTTED_IMAGES
         return plot_boxed_images(images[:PLOTTED_IMAGES], no_detections, targets, self.class_names)
 
-    def _show_report(self) -> None:
-        text, self._reported = self.report.text(REPORTED_PLACES), True
-        if self.trainer and self.trainer.is_global_zero and text != self.report.text():
-            write_text(path := run_folder(self.trainer) / "data_report.txt", self.report.text())
-            text += f"\nAll of them are in {path}."
-        if text:
-            rank_zero_warn(f"In {self.root}:\n{text}")
-
     def _load_split(self, name: str) -> BoxBatches:
         split = self._split(name).relabel(self.class_names)
         check_batch_pixels(min(self.batch_size, len(split)), self.size)
-        if not self._reported:
-            self._show_report()
-        augmentation = self.augmentation if name == "train" else None
-        dataset = BoxBatches(split, self.channels, self.size, self.resize, augmentation)
-        fits = dataset.decoded_bytes <= self.memory_limit_gb * 1e9
-        if fits or self.verify:
-            dataset.decode_all(keep=fits)
+        dataset = BoxBatches(split, self._view, self.augmentation if name == "train" else None)
+        errors = {}
+        if dataset.decoded_bytes <= self.memory_limit_gb * 1e9:
+            errors = dataset.decode_all()
+        elif self.verify and split.images.ndim == 1:
+            errors = unreadable_files(split.images)
+        dataset.keep(self._leave_out(split.images, errors))
         return dataset
 
     def box_sizes(self) -> Tensor:
@@ -285,7 +333,7 @@ class DetectionData(SplitData):
         """The classes, and the preprocessing that an exported network expects."""
         steps = {"channels": self.channels, "size": self.size, "resize": self.resize}
         return asdict(self.categories) | {
-            "preprocessing": steps | {"fill": 0.5, "pixel_range": [0, 1]}
+            "preprocessing": steps | {"fill": 0.5, "pixel_range": [0, 1], "levels": self.levels}
         }
 
     def example_images(self, count: int, rng: torch.Generator) -> Tensor:
@@ -296,19 +344,26 @@ class DetectionData(SplitData):
         """Return the image files at or below `source`, and a loader of them in that order."""
         files = input_images(source)
         check_batch_pixels(min(self.batch_size, len(files)), self.size)
-        sizes, none = np.array(list(map(image_size, files))), np.zeros(0, BOX)
-        split = BoxedImages.of(np.array(files), sizes, np.zeros(0), none, self.class_names)
-        return files, self._loader(BoxBatches(split, self.channels, self.size, self.resize, None))
+        files = readable_inputs(files, unreadable_files(files))
+        sizes, _ = image_sizes(files)
+        no_boxes = np.zeros(0, BOX)
+        split = BoxedImages.of(np.array(files), sizes, np.zeros(0), no_boxes, self.class_names)
+        return files, self._loader(BoxBatches(split, self._view, None))
 
     def image_ids(self, files: list[str]) -> list[int | str]:
         """Return each file's id in the dataset's COCO files, or else its number or its name."""
         paths, root = [Path(file).absolute() for file in files], Path(self.root).expanduser()
         known: dict[str, Any] = {}
         if root.is_dir() and root.resolve() in paths[0].parent.resolve().joinpath("_").parents:
-            for split in self._read[0].values():
+            for split in self._contents.splits.values():
                 known |= zip(split.images.tolist(), split.ids.tolist(), strict=True)
         ids = [known.get(str(path.parent.resolve() / path.name)) for path in paths]
         if None not in ids:
             return ids  # type: ignore[return-value]
         names = [int(path.stem) if path.stem.isdecimal() else path.stem for path in paths]
         return names if len(set(names)) == len(names) else list(files)
+
+
+def _check_choice(name: str, value: str | None, choices: Any) -> None:
+    if value not in (None, *get_args(choices)):
+        raise ValueError(f"{name} must be one of {', '.join(get_args(choices))}, not {value!r}")

@@ -1,0 +1,41 @@
+"""What a checkpoint keeps of a detector's data, beside its split."""
+
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from typing_extensions import Self
+
+from lightning_tricks.data.detection.canvas import Resize
+from lightning_tricks.data.labelled import read_class_names
+from lightning_tricks.data.levels import Levels, read_levels
+
+
+@dataclass(frozen=True)
+class Categories:
+    """The names of a detector's classes, and the id under which each is reported."""
+
+    classes: list[str]
+    category_ids: list[int]
+
+
+@dataclass(frozen=True)
+class StoredFormat:
+    """How a run named its classes and showed its images to the network."""
+
+    categories: Categories
+    resize: Resize
+    levels: Levels | None
+
+    @classmethod
+    def read(cls, state: dict[str, Any]) -> Self:
+        """Take it from a stored state, trusting nothing about it."""
+        classes = read_class_names(state)
+        ids = state.get("category_ids")
+        if not (isinstance(ids, list | tuple) and len(ids) == len(classes)):
+            raise ValueError("The stored category_ids must be a list with one for each class.")
+        if not all(isinstance(each, int | str) for each in ids):
+            raise ValueError("The stored category_ids must be integers or names.")
+        resize = state.get("resize", "letterbox")
+        if resize not in get_args(Resize):
+            raise ValueError("The stored resize must be letterbox or stretch.")
+        return cls(Categories(classes, list(ids)), resize, read_levels(state.get("levels")))
