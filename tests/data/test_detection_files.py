@@ -196,6 +196,15 @@ def test_one_bad_image_costs_one_image(memory_limit_gb):
     assert len(pixels) == 3
 
 
+def test_a_file_that_was_not_verified_costs_one_image():
+    dataset("yolo")
+    Path("images/2.png").write_bytes(Path("images/2.png").read_bytes()[:60])
+    loader = read(memory_limit_gb=0, verify=False, augmentation=None).train_dataloader()
+    with pytest.warns(UserWarning, match=r"2\.png"):
+        ((pixels, targets),) = loader
+    assert len(pixels) == len(targets) == 3
+
+
 def test_the_range_of_12_bit_images_is_measured_and_stored():
     ramp = np.linspace(0, 1, 64)[None].repeat(64, 0)
     Image.fromarray((ramp * 4095).astype(np.uint16)).save("0.png")

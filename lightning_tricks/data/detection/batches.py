@@ -1,5 +1,6 @@
 """The dataset that hands out batches of canvases."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from lightning_tricks.core.pixels import to_bytes
 from lightning_tricks.data.decoding import Size, UnreadableImageError, read_reduced, to_tensor
 from lightning_tricks.data.detection.boxed import BoxedImages
 from lightning_tricks.data.detection.canvas import (
@@ -21,10 +23,12 @@ from lightning_tricks.data.detection.canvas import (
     zooms,
 )
 from lightning_tricks.data.levels import Levels
+from lightning_tricks.data.report import UNREADABLE
 from lightning_tricks.data.verifying import decode_each
 from lightning_tricks.layers.detections import Boxes
 
 BoxBatch = tuple[Tensor, list[Boxes]]
+Packed = tuple[Tensor, list[dict[str, NDArray]]]
 STRIDE = 32
 
 
@@ -123,7 +127,18 @@ class BoxBatches(Dataset[tuple[Tensor, Boxes]]):
     def __getitems__(self, indices: Sequence[int]) -> BoxBatch:
         shape = len(indices), *self.canvas, self.view.channels
         images = torch.full(shape, GREY).permute(0, 3, 1, 2)
-        return images, list(map(self._draw, indices, images))
+        targets: list[Boxes] = []
+        for index in indices:
+            canvas = images[len(targets)]
+            try:
+                targets.append(self._draw(index, canvas))
+            except UnreadableImageError as error:
+                # It was not verified, or was damaged since.
+                if not targets and index == indices[-1]:
+                    raise
+                warnings.warn(f"{UNREADABLE}: {error}", stacklevel=2)
+                canvas.fill_(GREY)
+        return images[: len(targets)], targets
 
     def _draw(self, index: int, canvas: Tensor) -> Boxes:
         sample = self.sample(index)
@@ -132,5 +147,17 @@ class BoxBatches(Dataset[tuple[Tensor, Boxes]]):
         return self.augmentation.draw(sample, self.sample, canvas, self.view.size, self.view.resize)
 
 
-def as_fetched(batch: BoxBatch) -> BoxBatch:
-    return batch
+def pack(batch: BoxBatch, as_bytes: bool) -> Packed:
+    """Make a batch cheap to send: each tensor would cost a file descriptor, and arrays do not."""
+    images, targets = batch
+    arrays = [{key: values.numpy() for key, values in target.items()} for target in targets]
+    return to_bytes(images) if as_bytes else images, arrays
+
+
+def unpack(packed: Packed) -> BoxBatch:
+    """Undo `pack`. The boxes stay on the host, where checking them makes no device wait."""
+    images, arrays = packed
+    if images.dtype == torch.uint8:
+        images = images.float().div_(255)
+    targets = [{key: torch.from_numpy(values) for key, values in each.items()} for each in arrays]
+    return images, targets

@@ -1,7 +1,7 @@
 """The DataModule for object detection."""
 
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_tricks.data.decoding import Size, as_size
-from lightning_tricks.data.detection.batches import BoxBatch, BoxBatches, View, as_fetched
+from lightning_tricks.data.detection.batches import BoxBatch, BoxBatches, View, pack, unpack
 from lightning_tricks.data.detection.boxed import BOX, BoxedImages
 from lightning_tricks.data.detection.canvas import BoxAugmentation, Resize
 from lightning_tricks.data.detection.checking import REMEDIES, SizeMismatch, checked, image_sizes
@@ -321,7 +321,11 @@ class DetectionData(SplitData):
     def _loader(self, dataset: BoxBatches, train: bool = False) -> DataLoader[Any]:
         # On a CPU the network takes ten times as long as the loading, and needs all the cores.
         busy = self.trainer is None or self.trainer.strategy.root_device.type == "cpu"
-        return self._batched(dataset, train, self._workers(0 if busy else None), as_fetched)
+        workers = self._workers(0 if busy else None)
+        if not workers:
+            return self._batched(dataset, train, workers)
+        # Rounding to bytes would make scores depend on the number of workers.
+        return self._batched(dataset, train, workers, partial(pack, as_bytes=train), unpack)
 
     @property
     def network_arguments(self) -> dict[str, Any]:
