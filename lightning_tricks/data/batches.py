@@ -11,12 +11,18 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from lightning_tricks.data.batch_augmentation import Padding, random_flip, random_shift
-from lightning_tricks.data.decoding import Size, UnreadableImageError, read_image, to_tensor
+from lightning_tricks.data.decoding import (
+    Size,
+    UnreadableImageError,
+    check_readable,
+    read_image,
+    to_tensor,
+)
 from lightning_tricks.data.image_format import ImageFormat
 from lightning_tricks.data.labelled import LabelledImages
 from lightning_tricks.data.levels import Levels
 from lightning_tricks.data.report import UNREADABLE
-from lightning_tricks.data.verifying import decode_each, readable_rows
+from lightning_tricks.data.verifying import decode_each, readable_rows, unreadable_files
 
 Batch = tuple[Tensor, Tensor]
 
@@ -36,10 +42,15 @@ class ImageReader:
         return len(self.split)
 
     def __getitem__(self, index: int) -> Tensor:
-        image = self.split.images[index]
-        if self.split.on_disk:
-            return read_image(str(image), self.channels, self.size, self.levels)
-        return to_tensor(Image.fromarray(image), self.channels, self.size)
+        if self.split.is_encoded:
+            return read_image(self.split.file(index), self.channels, self.size, self.levels)
+        return to_tensor(Image.fromarray(self.split.images[index]), self.channels, self.size)
+
+    def unreadable(self) -> dict[int, str]:
+        """Return the error of each row that cannot be read, and keep no image."""
+        if self.split.store:
+            return decode_each(len(self), lambda row: check_readable(self.split.file(row)))
+        return unreadable_files(self.split.images) if self.split.is_encoded else {}
 
     def read_all(self) -> tuple[Tensor, dict[int, str]]:
         """Return the images that can be read, and the error of each other row."""
@@ -123,7 +134,7 @@ class FinishBatch:
             images = random_flip(images)
         mean, scale = self._mean_and_scale(images)
         images = images.to(torch.float32, memory_format=torch.contiguous_format)
-        return images.sub_(mean).mul_(scale), labels
+        return images.sub_(mean).mul_(scale), labels.float() if labels.ndim == 2 else labels
 
     def _mean_and_scale(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Send them to a device once only, since the host waits for each such copy."""

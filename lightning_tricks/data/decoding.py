@@ -1,9 +1,12 @@
 """Image files to uint8 tensors, the same way for training, validation and prediction."""
 
+import io
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -28,6 +31,8 @@ DAMAGE = (
     RuntimeError,
     struct.error,
 )
+# Read in the other byte order, a file gives its low bytes.
+SWAPPED_BYTES = {"RGB;16B": "RGB;16L", "RGB;16L": "RGB;16B", "RGB;16N": "RGB;16B"}
 TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -53,18 +58,33 @@ def _reads_heic() -> bool:
     return True
 
 
-def _open(path: str) -> Image.Image:
+@dataclass(frozen=True)
+class Held:
+    """An image that a dataset object holds, as the bytes of a file or decoded."""
+
+    name: str
+    content: bytes | Image.Image
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def _open(path: str | Held) -> Image.Image:
+    content = path.content if isinstance(path, Held) else path
+    if isinstance(content, Image.Image):
+        return content
+    source = io.BytesIO(content) if isinstance(content, bytes) else content
     try:
-        return Image.open(path)
+        return Image.open(source)
     except Image.UnidentifiedImageError:
         # Phones also put HEIC into files called .jpg.
         if _reads_heic():
-            return Image.open(path)
+            return Image.open(source)
         raise
 
 
 @contextmanager
-def opened(path: str) -> Iterator[Image.Image]:
+def opened(path: str | Held) -> Iterator[Image.Image]:
     """Open an image, and put its path into any error of reading it."""
     try:
         with _open(path) as image:
@@ -72,10 +92,18 @@ def opened(path: str) -> Iterator[Image.Image]:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
             yield image
     except (*DAMAGE, Image.DecompressionBombError) as error:
-        raise UnreadableImageError(f"{path}: {_cause(path, error)}") from error
+        raise UnreadableImageError(f"{path}: {_cause(str(path), error)}") from error
+
+
+def _is_lfs_pointer(path: str) -> bool:
+    with suppress(OSError, ValueError), Path(path).open("rb") as file:
+        return file.read(64).startswith(b"version https://git-lfs")
+    return False
 
 
 def _cause(path: str, error: Exception) -> str:
+    if _is_lfs_pointer(path):
+        return "it is a Git LFS pointer; run `git lfs pull`"
     if path.lower().endswith((".heic", ".heif")):
         if _reads_heic():
             return f"pillow-heif cannot decode it: {str(error).strip()}"
@@ -116,20 +144,20 @@ def _load(image: Image.Image) -> None:
             raise ValueError("the file is cut short, and half of the picture is missing")
 
 
-def check_readable(path: str) -> None:
+def check_readable(path: str | Held) -> None:
     """Decode a file as cheaply as it can be, and raise if that fails."""
     with opened(path) as image:
         image.draft(None, (64, 64))
         _load(image)
 
 
-def is_grey(path: str) -> bool:
+def is_grey(path: str | Held) -> bool:
     """Tell from the header whether a file has one colour channel."""
     with opened(path) as image:
         return image.mode in GREY_MODES
 
 
-def image_size(path: str) -> Size:
+def image_size(path: str | Held) -> Size:
     """Tell from the header the height and width of an image once it is upright."""
     with opened(path) as image:
         # TIFF reports its upright size already.
@@ -145,29 +173,46 @@ def as_size(image_size: int | Sequence[int] | str) -> Size:
     raise ValueError(f"image_size must be one or two sides of 1 to 8192, not {image_size!r}")
 
 
-def _upright(image: Image.Image) -> Image.Image:
-    turn = TURNS.get(_orientation(image))  # type: ignore[call-overload]
-    return image if turn is None else image.transpose(turn)
+def _deep_colours(path: str | Held, image: Image.Image) -> np.ndarray | None:
+    """Return the values of an unloaded 16-bit RGB file, of which Pillow keeps the high bytes."""
+    tiles = getattr(image, "tile", [])
+    arguments = [tile.args if isinstance(tile.args, tuple) else (tile.args,) for tile in tiles]
+    modes = {own[0] if own else None for own in arguments}
+    if not (len(modes) == 1 and isinstance(mode := modes.pop(), str) and mode in SWAPPED_BYTES):
+        return None
+    with opened(path) as swapped:
+        vars(swapped)["tile"] = [
+            tile._replace(args=(SWAPPED_BYTES[mode], *own[1:]))
+            for tile, own in zip(tiles, arguments, strict=True)
+        ]
+        return np.asarray(image).astype(np.uint16) << 8 | np.asarray(swapped)
 
 
-def read_deep(path: str) -> np.ndarray | None:
+def read_deep(path: str | Held) -> np.ndarray | None:
     """Return the values of an image of more than eight bits, or None for any other."""
     with opened(path) as image:
-        return deep_pixels(image)
+        colours = _deep_colours(path, image)
+        return deep_pixels(image) if colours is None else colours
 
 
 def read_upright(
-    path: str, draft: Callable[[Size], Size] | None = None, levels: Levels | None = None
+    path: str | Held, draft: Callable[[Size], Size] | None = None, levels: Levels | None = None
 ) -> Image.Image:
     """Decode to eight bits. A JPEG may come as small as `draft` makes its width and height."""
     with opened(path) as image:
         if draft:
             image.draft(None, draft(image.size))
+        colours = _deep_colours(path, image) if levels else None
         _load(image)
-        return to_eight_bits(_upright(image), levels)
+        pixels = deep_pixels(image) if colours is None else colours
+        plain = _on_white(image) if pixels is None else Image.fromarray(to_bytes(pixels, levels))
+        turn = TURNS.get(_orientation(image))  # type: ignore[call-overload]
+        return plain if turn is None else plain.transpose(turn)
 
 
-def read_image(path: str, channels: int, size: Size | None, levels: Levels | None = None) -> Tensor:
+def read_image(
+    path: str | Held, channels: int, size: Size | None, levels: Levels | None = None
+) -> Tensor:
     """Return an upright CHW image with 1 or 3 channels, scaled and centre-cropped to `size`."""
     # Keep twice what the resize needs.
     image = read_upright(path, (lambda _: (2 * max(size),) * 2) if size else None, levels)
@@ -186,11 +231,7 @@ def read_reduced(path: str, channels: int, factor: int, levels: Levels | None = 
     return to_tensor(image.resize((width, height), Image.Resampling.BOX), channels, None)
 
 
-def to_eight_bits(image: Image.Image, levels: Levels | None = None) -> Image.Image:
-    """Scale deep images, which Pillow would clip, and lay transparent ones on white."""
-    pixels = deep_pixels(image)
-    if pixels is not None:
-        return Image.fromarray(to_bytes(pixels, levels))
+def _on_white(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image

@@ -1,6 +1,7 @@
 """The DataModule for image classification and generation."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -10,37 +11,46 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import v2
 
+from lightning_tricks.core.preserve import preserved_rng, seed_generators
 from lightning_tricks.data.batch_augmentation import Padding
 from lightning_tricks.data.batches import Batch, FinishBatch, ImageBatches, ImageReader
-from lightning_tricks.data.class_folders import read_class_folders
+from lightning_tricks.data.classification.layout import read_test_folder
+from lightning_tricks.data.classification.objects import read_objects, stand_in
+from lightning_tricks.data.classification.options import FOLDERS, LayoutOptions, Reading
 from lightning_tricks.data.decoding import Size, as_size
 from lightning_tricks.data.facts import DataFacts
 from lightning_tricks.data.folders import input_images
 from lightning_tricks.data.image_format import (
     ImageFormat,
     channel_statistics,
+    levels_of,
     of_readable,
     read_format,
     usual_channels,
     usual_size,
 )
 from lightning_tricks.data.labelled import LabelledImages, Splits
+from lightning_tricks.data.levels import Levels, read_levels
 from lightning_tricks.data.limits import check_batch_pixels
 from lightning_tricks.data.listing import Listing
 from lightning_tricks.data.ordered_sides import stratified_sides
+from lightning_tricks.data.report import Report
 from lightning_tricks.data.sides import Sides, SplitSettings, sides_by_content
-from lightning_tricks.data.sources import is_fixed, read_splits
+from lightning_tricks.data.sources import is_fixed, read_source
 from lightning_tricks.data.split_data import SplitData
 from lightning_tricks.data.split_names import SPLITS
+from lightning_tricks.data.summary import DataSummary
 from lightning_tricks.data.unrecorded_split import UnrecordedSplit
-from lightning_tricks.data.verifying import readable_inputs, readable_rows, unreadable_files
+from lightning_tricks.data.verifying import readable_inputs, readable_rows
+from lightning_tricks.storage.described import Described
 from lightning_tricks.storage.specs import UNSAVED
 
 # Rounding moves a measured mean by far less, and another sample of images by far more.
 SAME_STATISTIC = 2e-6
+AUGMENTED = "The dataset's random transforms also act on images that are held out of it"
 
 
 class ImageData(SplitData):
@@ -50,14 +60,15 @@ class ImageData(SplitData):
     in checkpoints, with a record of the split. The dataset is never written to.
 
     Args:
-        root: Class folders, with or without train, val and test folders above them; a folder of
-            MNIST-style idx files, or of font files; or digits, fonts, cifar10, cifar100, mnist or
-            fashion_mnist.
+        root: A folder of class folders, or of images and label files, with or without splits; a
+            folder of MNIST-style idx files, or of font files; digits, fonts, cifar10, cifar100,
+            mnist or fashion_mnist; a torch or Hugging Face dataset, or a dict of one for each
+            split; or `hf:<name>` for one that Hugging Face's `load_dataset` is to load.
         batch_size: Images in a batch, in each process.
         val_fraction: Share of the images held out for validation when there is no such split.
             Each image's content decides its side, so the share is met on average.
         split_seed: Seed of that choice. It is apart from the run's seed, so that runs compare.
-        test_root: Class folders to test on, in place of the root's test split.
+        test_root: A folder of labelled images to test on, in place of the root's test split.
         image_size: Side, or height and width, to which images are scaled and centre-cropped.
             By default their own, up to 224. `original` leaves all resizing to the transforms.
         channels: 1 or 3; by default 1 if all training images are grey.
@@ -70,7 +81,7 @@ class ImageData(SplitData):
         eval_transforms: Applied to each other image.
         memory_limit_gb: A split that is larger than this as uint8 is streamed from disk.
         num_workers: Processes that stream or transform images; by default the free cores, up to 8.
-        verify: Decode a streamed split once at the start, to name unreadable files.
+        verify: Decode a streamed split before training, to leave out unreadable files then.
         download_dir: Where torchvision's datasets are kept.
         allow_unlabelled: Accept a single class, and a folder of images as one. The command line
             sets this for a GAN.
@@ -78,6 +89,18 @@ class ImageData(SplitData):
             part validates, unless the root has a validation split.
         train_fraction: Share of the remaining images to train on.
         subset_seed: Seed of that choice. The command line uses the run's.
+        labels: The label file or a folder of them, or one for each of `train`, `val` and `test`.
+            `folders` takes the classes from the folders, whatever files lie beside them.
+        images: The folder of the images, or one for each split. The folders within it are never
+            taken for splits.
+        image_column: The column that names the images, by its title or its number from 1.
+        label_column: The column of the labels, or a list with a column for each class.
+        label_separator: What parts several labels within a cell, such as `;` or `space`.
+        multi_label: Whether an image may have any number of labels, which then come as a float 0
+            or 1 for each class. By default the labels tell.
+        names: A file with a class on each line. Numbers in a label file count these from 0.
+        levels: The values that become black and white in images of more than eight bits. By
+            default they are measured on the training split.
     """
 
     SOURCE_ARGUMENTS = ("root", "test_root", "allow_unlabelled")
@@ -85,7 +108,7 @@ class ImageData(SplitData):
 
     def __init__(
         self,
-        root: str | Path = "digits",
+        root: str | Path | Dataset[Any] | dict[str, Dataset[Any]] = "digits",
         batch_size: int = 128,
         val_fraction: float = 0.1,
         split_seed: int = 0,
@@ -107,8 +130,32 @@ class ImageData(SplitData):
         fold: tuple[int, int] | None = None,
         train_fraction: float = 1.0,
         subset_seed: int | None = None,
+        labels: str | Path | dict[str, str] | None = None,
+        images: str | Path | dict[str, str] | None = None,
+        image_column: str | int | None = None,
+        label_column: str | int | list[str | int] | None = None,
+        label_separator: str | None = None,
+        multi_label: bool | None = None,
+        names: str | Path | None = None,
+        levels: tuple[float, float] | None = None,
     ) -> None:
-        super().__init__(root, batch_size, num_workers)
+        objects = None if isinstance(root, str | os.PathLike) else root
+        name = str(root) if objects is None else stand_in(objects)
+        super().__init__(name, batch_size, num_workers)
+        if objects is not None:
+            self._described["root"] = name
+            self.adopt_arguments({"root": name})
+        self._objects = objects
+        self._options = LayoutOptions(
+            labels,
+            images,
+            image_column,
+            label_column,
+            label_separator,
+            multi_label,
+            names,
+            allow_unlabelled,
+        )
         if not 0 <= val_fraction < 1:
             raise ValueError(f"val_fraction must be in [0, 1), not {val_fraction}")
         if not 0 < train_fraction <= 1:
@@ -125,6 +172,8 @@ class ImageData(SplitData):
 
         # What the caller chose wins over a checkpoint's format, and that over the data's own.
         self._chosen: dict[str, Any] = {"channels": channels} if channels else {}
+        if levels is not None:
+            self._chosen["levels"] = read_levels(levels)
         if image_size is not None:
             self._chosen["size"] = None if image_size == "original" else as_size(image_size)
         self._train_transform = self._compose(train_transforms or [])
@@ -154,23 +203,49 @@ class ImageData(SplitData):
     def listing(self) -> Listing:
         return Listing(self._read_root, self._read_test_root if self.test_root else None)
 
-    def _read_root(self) -> Splits:
-        splits = read_splits(self.root, self.download_dir, self.allow_unlabelled)
-        if len(classes := splits["train"].classes) < 2 and not self.allow_unlabelled:
+    @property
+    def _settled_options(self) -> LayoutOptions:
+        """The caller's options, and what a restored run has shown."""
+        known = self._restored
+        multi_label = known.get("multi_label") or self._options.multi_label
+        return replace(
+            self._options, known_classes=known.get("classes", ()), multi_label=multi_label
+        )
+
+    @cached_property
+    def _reading(self) -> Reading:
+        report = Report()
+        if self._objects is None:
+            reading = read_source(self.root, self.download_dir, self._settled_options, report)
+        else:
+            reading = read_objects(self._objects, self._settled_options, report)
+        train = reading.splits["train"]
+        if len(train.classes) < 2 and not self.allow_unlabelled:
             raise ValueError(
-                f"{self.root} has only one class, {classes[0]!r}. If that folder holds the "
+                f"{self.root} has only one class, {train.classes[0]!r}. If that folder holds the "
                 "dataset, make it the root. For a GAN, pass allow_unlabelled=True."
             )
-        return splits
+        if train.store and train.store.is_random and "val" not in reading.splits:
+            report.add(AUGMENTED, "Move them to train_transforms, or give a val dataset.")
+        self.report.extend(report)
+        return reading
+
+    def _read_root(self) -> Splits:
+        return self._reading.splits
 
     def _read_test_root(self) -> LabelledImages:
-        return read_class_folders(Path(str(self.test_root)).expanduser(), self.allow_unlabelled)
+        folder = Path(str(self.test_root)).expanduser()
+        return read_test_folder(
+            folder if folder.parts else Path.cwd(), self._settled_options, self.report
+        )
 
     def _listing_of(self, source: dict[str, Any]) -> Listing:
         test_root = source["test_root"]
         if test_root and not Path(str(test_root)).expanduser().is_dir():
             source = source | {"test_root": None}
-        return ImageData(**source, download_dir=self.download_dir).listing
+        earlier = ImageData(**source, download_dir=self.download_dir, labels=FOLDERS)
+        earlier._restored = self._restored
+        return earlier.listing
 
     @property
     def settings(self) -> SplitSettings:
@@ -182,7 +257,9 @@ class ImageData(SplitData):
         if is_fixed(self.root):
             return self._ordered_rule(self.listing, self.settings)
         keys = self.listing.identities("train").keys
-        labels = self.listing["train"].labels
+        train = self.listing["train"]
+        # Where an image shows any number of classes, they have no say in its side.
+        labels = np.zeros(len(train), np.int64) if train.multi_label else train.labels
         return sides_by_content(keys, labels, self.settings, "val" in self.listing)
 
     def _ordered_rule(self, listing: Listing, settings: SplitSettings) -> Sides:
@@ -203,25 +280,36 @@ class ImageData(SplitData):
         return None
 
     def _measure(
-        self, train: LabelledImages, channels: int, size: Size | None
+        self, train: LabelledImages, channels: int, size: Size | None, levels: Levels | None = None
     ) -> dict[str, list[float]]:
         check_batch_pixels(min(self.batch_size, len(train)), size)
         # Images of their original sizes are measured as thumbnails.
-        sample = ImageReader(train.spread(512), channels, size or (64, 64))
+        sample = ImageReader(train.spread(512), channels, size or (64, 64), levels)
         images = of_readable(sample.__getitem__, range(len(sample)))
         mean, std = channel_statistics(image / 255 for image in images)
         return {"mean": mean, "std": std}
+
+    def _completed(self, chosen: dict[str, Any], train: LabelledImages) -> dict[str, Any]:
+        """Read off the training images whatever the caller did not choose."""
+        known: dict[str, Any] = chosen | {"classes": list(train.classes)}
+        known["multi_label"] = train.multi_label or bool(self._options.multi_label)
+        known["channels"] = known.get("channels") or usual_channels(train)
+        known["size"] = known["size"] if "size" in known else usual_size(train)
+        known["levels"] = known.get("levels") or levels_of(train)
+        statistics = self._measure(train, known["channels"], known["size"], known["levels"])
+        if train.store and train.store.normalisation:
+            statistics = dict(zip(("mean", "std"), train.store.normalisation, strict=True))
+        return statistics | known
 
     @cached_property
     def format(self) -> ImageFormat:
         """The class names, channels, size and normalisation."""
         known = self._restored | self._chosen
         if "classes" not in known:
-            train = self._split("train")
-            known["classes"] = list(train.classes)
-            known["channels"] = known.get("channels") or usual_channels(train)
-            known["size"] = known["size"] if "size" in known else usual_size(train)
-            known = self._measure(train, known["channels"], known["size"]) | known
+            # A dataset object may draw random numbers.
+            with preserved_rng(torch.device("cpu")):
+                seed_generators(0)
+                known = self._completed(known, self._split("train"))
         if {len(known["mean"]), len(known["std"])} - {1, known["channels"]} or 0 in known["std"]:
             raise ValueError(
                 f"mean and std need a value for each of the {known['channels']} channel(s), and "
@@ -238,7 +326,15 @@ class ImageData(SplitData):
     @property
     def class_counts(self) -> list[int]:
         """The number of training images of each class."""
-        return np.bincount(self.listed("train").labels, minlength=len(self.class_names)).tolist()
+        labels = self.listed("train").labels
+        if self.multi_label:
+            return labels.sum(0).tolist()
+        return np.bincount(labels, minlength=len(self.class_names)).tolist()
+
+    @property
+    def multi_label(self) -> bool:
+        """Whether an image may have any number of labels."""
+        return self.format.multi_label
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self.format) | {"split": self._split_state()}
@@ -259,15 +355,44 @@ class ImageData(SplitData):
             images = self.dataset(name).images
             splits[name] = self._split_facts(name, images if isinstance(images, Tensor) else None)
         remedy = "Add images, or --config tricks/balanced_classes."
-        return DataFacts(splits, self.class_names, self.class_counts, remedy)
+        return DataFacts(splits, self.class_names, self.class_counts, remedy, self.report.text(3))
+
+    def summary(self) -> DataSummary:
+        reading = self._reading
+        origins = reading.origins | ({"test": str(self.test_root)} if self.test_root else {})
+        kind = reading.format + (", with several labels for an image" if self.multi_label else "")
+        splits = self._split_summaries(origins)
+        return DataSummary(self.root, kind, splits, self.class_names, str(self.format), self.report)
+
+    def setup(self, stage: str) -> None:
+        module = self.trainer.lightning_module if self.trainer else None
+        takes_one_label = isinstance(module, Described) and not getattr(
+            module, "multi_label", False
+        )
+        if stage == "fit" and takes_one_label and self.multi_label:
+            raise ValueError(
+                f"The images of {self.root} have several labels each, and {type(module).__name__} "
+                "learns one. Use MultiLabelClassifier."
+            )
+        super().setup(stage)
 
     def listed(self, name: str) -> LabelledImages:
         """Return the split called `train`, `val` or `test`, before decoding."""
-        return self._split(name).relabel(self.class_names)
+        split = self._split(name)
+        new = sorted(set(split.classes) - set(self.class_names))
+        if new and self._restored and self._is_trainable(new[0], name):
+            raise ValueError(
+                f"{self.root} has the class {new[0]!r}, which this run was not trained with. Take "
+                "it out, or start a new run from the checkpoint, with the model's `weights`."
+            )
+        return split.relabel(self.class_names, self.multi_label)
+
+    def _is_trainable(self, class_name: str, split: str) -> bool:
+        return not self.listing.is_apart(split) and class_name in self.listing["train"].classes
 
     def _load_split(self, name: str) -> ImageBatches:
         split = self.listed(name)
-        pixels, errors = self._decode(split)
+        pixels, errors = self._decode(split, self.verify)
         split = split.select(self._leave_out(split.images, errors))
         transform = self._train_transform if name == "train" else self._eval_transform
         return self._batches(split, pixels, transform)
@@ -275,16 +400,18 @@ class ImageData(SplitData):
     def _reader(self, split: LabelledImages) -> ImageReader:
         return ImageReader(split, self.format.channels, self.format.size, self.format.levels)
 
-    def _decode(self, split: LabelledImages) -> tuple[Tensor | None, dict[int, str]]:
+    def _decode(self, split: LabelledImages, verify: bool) -> tuple[Tensor | None, dict[int, str]]:
         """Return the readable images if they fit in memory, and the errors of the other rows."""
         size = self.format.size
         check_batch_pixels(min(self.batch_size, len(split)), size)
-        if (
-            size
-            and len(split) * self.format.channels * math.prod(size) <= self.memory_limit_gb * 1e9
-        ):
-            return self._reader(split).read_all()
-        return None, unreadable_files(split.images) if self.verify and split.on_disk else {}
+        reader = self._reader(split)
+        # In memory, a dataset's own augmentation would be drawn once for all epochs.
+        may_keep = size and not (split.store and split.store.is_random)
+        needed = len(split) * self.format.channels * math.prod(size or ())
+        with preserved_rng(torch.device("cpu")):
+            if may_keep and needed <= self.memory_limit_gb * 1e9:
+                return reader.read_all()
+            return None, reader.unreadable() if verify else {}
 
     def _batches(
         self, split: LabelledImages, pixels: Tensor | None, transform: v2.Compose | None
@@ -312,7 +439,9 @@ class ImageData(SplitData):
     @property
     def export_metadata(self) -> dict[str, Any]:
         """The classes, and the preprocessing that an exported network expects."""
-        steps = {key: value for key, value in asdict(self.format).items() if key != "classes"}
+        steps = {key: getattr(self.format, key) for key in ("channels", "size", "mean", "std")}
+        if self.format.levels:
+            steps["levels"] = self.format.levels
         resize = "the run's eval_transforms" if self._eval_transform else "scale and centre crop"
         steps |= {"resize": resize, "pixel_range": [0, 1]}
         return {"classes": self.class_names, "preprocessing": steps}
@@ -330,7 +459,7 @@ class ImageData(SplitData):
         """Return the image files at or below `source`, and a loader of them in that order."""
         files = input_images(source)
         split = LabelledImages(np.array(files), np.zeros(len(files), np.int64), self.class_names)
-        pixels, errors = self._decode(split)
+        pixels, errors = self._decode(split, verify=True)
         files = readable_inputs(files, errors)
         split = split.select(readable_rows(len(split), errors))
         return files, self._loader(self._batches(split, pixels, self._eval_transform))

@@ -36,6 +36,14 @@ class ImageFormat:
     mean: list[float]
     std: list[float]
     levels: Levels | None = None
+    multi_label: bool = False
+
+    def __str__(self) -> str:
+        size = "{1}x{0}".format(*self.size) if self.size else "as the transforms leave it"
+        text = f"{size}, {'grey' if self.channels == 1 else 'colour'}"
+        if self.levels:
+            text += ", levels {:g} to {:g} spread from black to white".format(*self.levels)
+        return text
 
     def to_pixels(self, images: Tensor) -> Tensor:
         """Undo the normalisation, which gives values from 0 to 1."""
@@ -66,6 +74,9 @@ def read_format(state: Mapping[str, Any]) -> dict[str, Any]:
             raise ValueError(f"The stored {name} must hold finite numbers.")
         fields[name] = list(values)
     fields["levels"] = read_levels(state.get("levels"))
+    fields["multi_label"] = state.get("multi_label", False)
+    if not isinstance(fields["multi_label"], bool):
+        raise ValueError("The stored multi_label must be true or false.")
     return fields
 
 
@@ -87,25 +98,32 @@ def of_readable(read: Callable[[Item], Result], images: Iterable[Item]) -> Itera
 
 def measure_levels(files: Sequence[str] | np.ndarray) -> Levels | None:
     """Return the range that training files of more than eight bits use, if it needs spreading."""
-    rows = np.linspace(0, len(files) - 1, min(MEASURED_IMAGES, len(files))).astype(int)
-    images = of_readable(read_deep, (str(files[row]) for row in rows))
+    return levels_of(LabelledImages(np.asarray(files), np.zeros(len(files), np.int64), []))
+
+
+def _of_each(read: Callable[[Any], Result], split: LabelledImages) -> Iterator[Result]:
+    return of_readable(lambda row: read(split.file(row)), range(len(split)))
+
+
+def levels_of(split: LabelledImages) -> Levels | None:
+    if not split.is_encoded:
+        return None
+    images = _of_each(read_deep, split.spread(MEASURED_IMAGES))
     return usual_levels(pixels for pixels in images if pixels is not None)
 
 
 def usual_channels(split: LabelledImages) -> int:
     """Return 1 if every image is grey, else 3."""
-    grey = all(of_readable(is_grey, split.images)) if split.on_disk else split.images.ndim == 3
+    grey = all(_of_each(is_grey, split)) if split.is_encoded else split.images.ndim == 3
     return 1 if grey else 3
-
-
-def _shape(pixels: Any) -> Size:
-    return pixels.shape[:2]
 
 
 def usual_size(split: LabelledImages) -> Size:
     """Return the size that the images share, or else a square of their median short side."""
-    sample = split.spread(32)
-    sizes = list(of_readable(image_size if split.on_disk else _shape, sample.images))
+    if split.is_encoded:
+        sizes = list(_of_each(image_size, split.spread(32)))
+    else:
+        sizes = [split.images.shape[1:3]]
     if len(set(sizes)) == 1 and min(sizes[0]) <= MAX_DEFAULT_SIDE:
         return sizes[0]
     side = min(int(np.median([min(size) for size in sizes])), MAX_DEFAULT_SIDE)

@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from lightning_tricks.data.identities import Identities, identify
+from lightning_tricks.data.labelled import LabelledImages
 
 
 class Listing:
@@ -53,6 +52,9 @@ class Listing:
 
     def identities(self, name: str) -> Identities:
         if name not in self._identities:
-            images = self[name].images if name in self else np.zeros(0, str)
-            self._identities[name] = identify(images)
+            self._identities[name] = _identities_of(self[name]) if name in self else Identities()
         return self._identities[name]
+
+
+def _identities_of(split: Any) -> Identities:
+    return split.identities() if isinstance(split, LabelledImages) else identify(split.images)

@@ -20,6 +20,10 @@ class Report:
     def add(self, reason: str, place: str) -> None:
         self.places[reason].append(place)
 
+    def extend(self, other: "Report") -> None:
+        for reason, places in other.places.items():
+            self.places[reason] += places
+
     def text(self, limit: int | None = None) -> str:
         lines = []
         for reason, places in self.places.items():

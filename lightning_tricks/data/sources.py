@@ -5,12 +5,16 @@ from pathlib import Path
 import numpy as np
 from torchvision import datasets
 
-from lightning_tricks.data.class_folders import read_folder_splits
+from lightning_tricks.data.classification import huggingface
+from lightning_tricks.data.classification.layout import Layout
+from lightning_tricks.data.classification.objects import is_stand_in, read_objects
+from lightning_tricks.data.classification.options import LayoutOptions, Reading
 from lightning_tricks.data.folders import has_image
 from lightning_tricks.data.fonts import default_fonts, font_files, render_fonts
 from lightning_tricks.data.idx import read_idx_splits
-from lightning_tricks.data.labelled import LabelledImages, Splits
+from lightning_tricks.data.labelled import LabelledImages
 from lightning_tricks.data.locking import one_at_a_time
+from lightning_tricks.data.report import Report
 
 TORCHVISION_SETS = {
     "cifar10": datasets.CIFAR10,
@@ -20,25 +24,52 @@ TORCHVISION_SETS = {
 }
 
 
-def read_splits(root: str, download_dir: str, allow_unlabelled: bool = False) -> Splits:
-    """Return the splits of a folder or, where there is none, of the dataset of that name."""
+def read_source(root: str, download_dir: str, options: LayoutOptions, report: Report) -> Reading:
+    """Read a folder or, where there is none, the dataset of that name."""
     folder = Path(root).expanduser()
     if folder.is_dir():
-        # A stray font among class folders of images must not hide them.
-        if not has_image(folder) and (fonts := font_files(folder)):
-            return render_fonts(fonts)
-        return read_idx_splits(folder) or read_folder_splits(folder, allow_unlabelled)
+        return _read_folder(folder if folder.parts else Path.cwd(), options, report)
+    if root.startswith(huggingface.PREFIX):
+        return read_objects(huggingface.load_named(root), options, report)
     name = _plain_name(root)
     if name == "digits":
-        return {"train": read_digits()}
+        return Reading({"train": read_digits()}, "scikit-learn's digits")
     if name == "fonts":
-        return render_fonts(default_fonts())
+        return Reading(render_fonts(default_fonts()), "rendered fonts")
     if name in TORCHVISION_SETS:
-        return {split: read_torchvision(name, split, download_dir) for split in ("train", "test")}
+        splits = {split: read_torchvision(name, split, download_dir) for split in ("train", "test")}
+        return Reading(splits, "torchvision's files", dict.fromkeys(splits, download_dir))
+    if is_stand_in(root):
+        raise FileNotFoundError(
+            f"The run's data was a {root[1:-1]}, which a checkpoint cannot store. Pass it again in "
+            "Python, as in Run.open(path, data=ImageData(dataset)), or name a folder as the root."
+        )
+    if folder.is_file():
+        raise ValueError(
+            f"The data root {root} is a file. Give the folder of the images as the root and, if "
+            "this file labels them, give it as `labels`."
+        )
     raise FileNotFoundError(
         f"The data root {root!r} is neither a folder nor one of digits, fonts, cifar10, cifar100, "
         "mnist and fashion_mnist."
     )
+
+
+def _read_folder(folder: Path, options: LayoutOptions, report: Report) -> Reading:
+    if huggingface.is_saved(folder):
+        return read_objects(huggingface.load_saved(folder), options, report)
+    # A stray font or table among class folders of images must not hide them.
+    has_images = options.images is not None or has_image(folder)
+    fonts = [] if has_images else font_files(folder)
+    if fonts:
+        return Reading(render_fonts(fonts), "rendered fonts")
+    idx = read_idx_splits(folder)
+    if idx:
+        return Reading(idx, "idx files")
+    parquet = {} if has_images else huggingface.load_parquet(folder)
+    if parquet:
+        return read_objects(parquet, options, report)
+    return Layout(folder, options, report).read()
 
 
 def is_fixed(root: str) -> bool:

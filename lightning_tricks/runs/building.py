@@ -16,6 +16,7 @@ from lightning_tricks.runs.linking import (
     is_ours,
     link_data,
     link_networks,
+    link_task,
     size_torchvision_heads,
 )
 from lightning_tricks.storage.checkpoints import Checkpoint, Config
@@ -113,6 +114,7 @@ def build_new(
         data = _cached_data(config["data"], builder, cache or DataCache())
         decided = getattr(data, "network_arguments", {})
         link_networks(config, decided)
+        link_task(config, data)
         size_torchvision_heads(config, decided)
         _refuse_validation_that_trained(config, data)
     model = builder.section("model", config["model"])

@@ -7,6 +7,8 @@ from lightning_tricks.storage.checkpoints import Config
 from lightning_tricks.storage.files import read_text
 
 PART_ARGUMENTS = "network", "generator", "discriminator", "preprocess"
+CLASSIFIER = "lightning_tricks.tasks.Classifier"
+CLASSIFIER_AT_HOME = "lightning_tricks.tasks.classifier.Classifier"
 
 
 def parts_of(config: Config) -> dict[str, Config]:
@@ -31,8 +33,15 @@ def link_data(config: Config) -> None:
     arguments = config["data"].setdefault("init_args", {})
     parts = parts_of(config)
     for name in "root", "test_root":
-        if arguments.get(name) and (folder := Path(arguments[name]).expanduser()).is_dir():
+        given = arguments.get(name)
+        if (
+            given
+            and isinstance(given, str | Path)
+            and (folder := Path(given).expanduser()).is_dir()
+        ):
             arguments[name] = str(folder.absolute())
+    if "label_column" in arguments:
+        _anchor_label_files(arguments)
     if arguments.get("train_fraction", 1) < 1 and arguments.get("subset_seed") is None:
         arguments["subset_seed"] = int(config.get("seed_everything") or 0)
     # torchvision's networks take only RGB.
@@ -41,6 +50,27 @@ def link_data(config: Config) -> None:
         arguments["channels"] = 3
     if "generator" in parts:
         _link_generator(arguments, parts)
+
+
+def _anchor_label_files(arguments: dict[str, Any]) -> None:
+    """Make paths absolute that start here and not at the root, so that the run opens elsewhere."""
+    root = Path(str(arguments.get("root"))).expanduser()
+
+    def anchored(path: Any) -> Any:
+        if isinstance(path, dict):
+            return {split: anchored(each) for split, each in path.items()}
+        starts_here = path and Path(path).exists() and not (root / path).exists()
+        return str(Path(path).absolute()) if starts_here else path
+
+    for name in arguments.keys() & {"labels", "images", "names"}:
+        arguments[name] = anchored(arguments[name])
+
+
+def link_task(config: Config, data: Any) -> None:
+    """Let a recipe for one label an image serve data with several."""
+    is_plain = config["model"]["class_path"] in (CLASSIFIER, CLASSIFIER_AT_HOME)
+    if is_plain and getattr(data, "multi_label", False):
+        config["model"]["class_path"] = "lightning_tricks.tasks.MultiLabelClassifier"
 
 
 def _link_generator(data: dict[str, Any], parts: dict[str, Config]) -> None:

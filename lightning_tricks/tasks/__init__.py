@@ -5,6 +5,7 @@ from lightning_tricks.tasks.classifier import Classifier
 from lightning_tricks.tasks.detector import Detector
 from lightning_tricks.tasks.gan import GAN
 from lightning_tricks.tasks.metric_learning import MetricLearner
+from lightning_tricks.tasks.multi_label import MultiLabelClassifier
 from lightning_tricks.tasks.pretraining import PretrainedClassifier
 from lightning_tricks.tasks.sampled import HashedClassifier, ImportanceClassifier
 from lightning_tricks.tasks.style import StyleSeparation
@@ -18,6 +19,7 @@ __all__ = [
     "HashedClassifier",
     "ImportanceClassifier",
     "MetricLearner",
+    "MultiLabelClassifier",
     "PretrainedClassifier",
     "StyleSeparation",
     "TargetPropagation",

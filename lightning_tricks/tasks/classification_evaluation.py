@@ -12,6 +12,15 @@ from lightning_tricks.analysis.scores import CALIBRATION_BINS
 MAX_CONFUSION_CLASSES = 1000
 
 
+def require_one_label(labels: Tensor) -> None:
+    # Cross-entropy would take a row of 0 and 1 for a distribution, and say nothing.
+    if labels.ndim == 2:
+        raise ValueError(
+            f"Classifier needs one class number for each image, but the labels are shaped "
+            f"{tuple(labels.shape)}. For several labels, use MultiLabelClassifier."
+        )
+
+
 class ClassificationScores:
     """The metrics of one pass over one loader. Samples past `length` are ignored."""
 
@@ -31,6 +40,7 @@ class ClassificationScores:
 
     def update(self, logits: Tensor, labels: Tensor, extras: Mapping[str, Tensor]) -> None:
         """Add a batch, with further values for each sample whose means are wanted."""
+        require_one_label(labels)
         if not self.means:
             self._size_by(logits)
         logits, labels = logits[: self.remaining].float(), labels[: self.remaining]

@@ -26,9 +26,9 @@ from lightning_tricks.optim.groups import decay_groups
 from lightning_tricks.reporting import publish_figure
 from lightning_tricks.reporting.plots import plot_confusion_matrix
 from lightning_tricks.reporting.publish import is_publishing
-from lightning_tricks.tasks.classification_evaluation import ClassificationScores
+from lightning_tricks.tasks.classification_evaluation import ClassificationScores, require_one_label
 from lightning_tricks.tasks.exports import classifier_export
-from lightning_tricks.tasks.prediction_writers import ClassWriter, Freezing
+from lightning_tricks.tasks.prediction_writers import ClassWriter, Freezing, MultiLabelWriter
 from lightning_tricks.tasks.task import KNOWN_NETWORKS, Interval, Task
 
 PREPROCESSING_IMAGES, MAX_KEPT_VALUES = 4096, 2**25
@@ -87,6 +87,10 @@ class Classifier(Task):
 
     monitor = "val/accuracy"
     monitor_mode = "max"
+    #: Only evaluation reads these, so `ablate` scores them within the base's run.
+    evaluation_arguments = "flip_average", "shift_average"
+    #: Whether an image may have any number of labels.
+    multi_label = False
 
     def __init__(
         self,
@@ -176,9 +180,12 @@ class Classifier(Task):
                     "class_weights must be a list of numbers, or 'balanced' together with a "
                     "datamodule that has class_counts, such as ImageData."
                 )
-            weights = [1 / max(1, count) for count in self.datamodule.class_counts]
+            weights = self.balancing_weights(self.datamodule.class_counts)
         if weights is not None:
             self._loss_weights = torch.as_tensor(weights, dtype=torch.float32, device=self.device)
+
+    def balancing_weights(self, counts: Sequence[int]) -> list[float]:
+        return [1 / max(1, count) for count in counts]
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         images, labels = batch
@@ -188,18 +195,23 @@ class Classifier(Task):
         logits = self(images).float()
         loss, accuracy = self.score_targets(logits, labels)
         if share < 1:
-            other_loss, other_accuracy = self.score_targets(logits, labels.roll(1))
+            other_loss, other_accuracy = self.score_targets(logits, labels.roll(1, 0))
             loss, accuracy = other_loss.lerp(loss, share), other_accuracy.lerp(accuracy, share)
         self.log_epoch_means({"train/loss": loss, "train/accuracy": accuracy}, len(labels))
         self.log_step(loss)
         return loss
 
-    def score_targets(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def loss_weights(self, logits: Tensor) -> Tensor | None:
         weights = self._loss_weights
         if weights is not None and len(weights) != logits.shape[1]:
             raise ValueError(
                 f"There are {len(weights)} class_weights for {logits.shape[1]} classes."
             )
+        return weights
+
+    def score_targets(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        require_one_label(labels)
+        weights = self.loss_weights(logits)
         loss = F.cross_entropy(logits, labels, weights, label_smoothing=self.label_smoothing)
         return loss, (logits.argmax(1) == labels).float().mean()
 
@@ -207,7 +219,7 @@ class Classifier(Task):
         """Return the logits, and any further values for each sample whose means are logged."""
         return self(images), {}
 
-    def new_collector(self, length: int | None, dataloader_idx: int) -> ClassificationScores:
+    def new_collector(self, length: int | None, dataloader_idx: int) -> Any:
         return ClassificationScores(length)
 
     def collect(self, collector: ClassificationScores, batch: Batch) -> None:
@@ -258,7 +270,8 @@ class Classifier(Task):
     ) -> list[Callback]:
         if pictures:
             raise ValueError("--pictures draws boxes, and a classifier finds none.")
-        return [Freezing(self.prepared), ClassWriter(files, output, data.class_names)]
+        writer = MultiLabelWriter if self.multi_label else ClassWriter
+        return [Freezing(self.prepared), writer(files, output, data.class_names)]
 
     def exported(self, data: Any) -> Exported:
         return classifier_export(self, data)

@@ -32,6 +32,9 @@ def embedding_export(task: Any, data: Any) -> Exported:
 
 def classifier_export(task: Any, data: Any) -> Exported:
     exported = Exported(task, _images(task, data), ["logits"], _metadata(task, data), task.network)
+    if task.multi_label:
+        # Each logit goes through a sigmoid of its own, and not through a softmax.
+        exported.metadata["multi_label"] = True
     if task.preprocess:
         reason = "The network alone would lack its preprocess layer. Export to .onnx."
         exported.refusals[".safetensors"] = reason
@@ -68,7 +71,7 @@ def detector_export(task: Any, data: Any) -> Exported:
 def _write_darknet(network: Any, data: Any, path: Path) -> None:
     if size := getattr(data, "size", None):
         network.sections[0].set(height=size[0], width=size[1])
-    save_darknet(network, path, path.with_suffix(".cfg"))
+    save_darknet(network, path, path.with_suffix(".cfg"), getattr(data, "resize", None))
     if names := getattr(data, "class_names", None):
         lines = [" ".join(name.split()) + "\n" for name in names]
         write_text(path.with_suffix(".names"), "".join(lines))

@@ -98,6 +98,21 @@ class ClassWriter(PredictionWriter):
         write_csv(self.output, [("file", "class", "probability"), *rows])
 
 
+class MultiLabelWriter(ClassWriter):
+    """Each file's classes that are likelier than not, and the probability of each class, as CSV."""
+
+    def describe(self, indices: Sequence[int], prediction: Tensor) -> list[list[Any]]:
+        probabilities = prediction[:, : len(self.classes)].float().sigmoid().tolist()
+        return [[self._row(*pair)] for pair in zip(indices, probabilities, strict=True)]
+
+    def _row(self, index: int, probabilities: list[float]) -> list[str]:
+        found = [name for name, p in zip(self.classes, probabilities, strict=True) if p > 0.5]
+        return [self.files[index], "|".join(found), *(f"{p:.6f}" for p in probabilities)]
+
+    def write(self, rows: list[Any]) -> None:
+        write_csv(self.output, [("file", "predicted_classes", *self.classes), *rows])
+
+
 class DetectionWriter(PredictionWriter):
     """COCO results, and on request a copy of each image with its confident boxes."""
 
@@ -108,6 +123,7 @@ class DetectionWriter(PredictionWriter):
     ) -> None:
         super().__init__(files, output)
         self.categories, self.ids, self.pictures = data.categories, data.image_ids(files), pictures
+        self.levels = getattr(data, "levels", None)
         self.folder = Path(os.path.commonpath([Path(file).absolute().parent for file in files]))
         if pictures and pictures.resolve().is_relative_to(self.folder.resolve()) and len(files) > 1:
             raise ValueError(f"--pictures must lie outside {self.folder}, which holds the input.")
@@ -121,7 +137,9 @@ class DetectionWriter(PredictionWriter):
         if self.pictures:
             name = Path(file).absolute().relative_to(self.folder)
             with replacing(self.pictures / f"{name}.boxes.jpg") as temporary:
-                picture = draw_boxes(read_upright(file), confident(found), names)
+                picture = draw_boxes(
+                    read_upright(file, levels=self.levels), confident(found), names
+                )
                 picture.save(temporary, "jpeg", quality=90)
         columns = (found[key].tolist() for key in ("boxes", "scores", "labels"))
         return [

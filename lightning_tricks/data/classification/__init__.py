@@ -1,0 +1,1 @@
+"""Readers of images with class labels, behind `ImageData`."""

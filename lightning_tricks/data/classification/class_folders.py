@@ -1,0 +1,78 @@
+"""Images laid out as one folder for each class."""
+
+import os
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from lightning_tricks.data.folders import (
+    class_name,
+    files_in,
+    find_images,
+    has_image,
+    is_image,
+    subfolders,
+)
+from lightning_tricks.data.labelled import UNLABELLED, LabelledImages
+from lightning_tricks.data.report import Report
+from lightning_tricks.data.split_names import split_of
+
+NO_CLASS = "Left out, because it is in no class folder"
+#: Folders with these names hold images, and are no class.
+CONTAINERS = "images", "image", "imgs", "img", "data", "jpegimages"
+
+
+def loose_images(folder: Path) -> list[str]:
+    return [path for path in files_in(folder) if is_image(path.rpartition(os.sep)[2])]
+
+
+def image_folders(folder: Path) -> list[Path]:
+    return [child for child in subfolders(folder) if has_image(child)]
+
+
+def unwrapped(folder: Path) -> Path:
+    """Step into the second `train` of `train/train/<class>`, as archives often unpack."""
+    children = image_folders(folder)
+    if len(children) != 1 or loose_images(folder):
+        return folder
+    name = children[0].name
+    is_same_split = split_of(name) is not None and split_of(name) == split_of(folder.name)
+    is_wrapper = is_same_split or name == folder.name or name.lower() in CONTAINERS
+    return unwrapped(children[0]) if is_wrapper else folder
+
+
+def read_class_folders(folder: Path, report: Report, allow_unlabelled: bool) -> LabelledImages:
+    """List `folder/<class>/**/<image>` or, if that is allowed, `folder/<image>` as one class."""
+    # One walk, so that a link from one class to another repeats no file.
+    prefix = os.path.join(folder, "")  # noqa: PTH118  A Path drops the last separator.
+    by_folder = defaultdict(list)
+    for path in find_images(folder):
+        top, separator, _ = path.removeprefix(prefix).partition(os.sep)
+        by_folder[top if separator else ""].append(path)
+    loose = by_folder.pop("", [])
+    if allow_unlabelled and loose and not by_folder:
+        return LabelledImages(np.array(loose), np.zeros(len(loose), np.int64), [UNLABELLED])
+    classes = subfolders(folder)
+    if not classes or (loose and not by_folder):
+        message = f"{folder} has no class folders. Lay it out as [train/]<class>/<image>"
+        if loose:
+            message += ", or name a label file with `labels`. For a GAN, pass allow_unlabelled=True"
+        raise ValueError(f"{message}.")
+    empty = [str(path) for path in classes if path.name not in by_folder]
+    if empty:
+        raise ValueError(f"No images in {', '.join(empty)}. Add some, or remove the folder.")
+    files = [by_folder[path.name] for path in classes]
+    if allow_unlabelled and len(loose) > sum(map(len, files)):
+        raise ValueError(
+            f"{folder} holds {len(loose)} images of no class, and fewer in {classes[0]}. "
+            "Move all of them into class folders, or none."
+        )
+    for path in loose:
+        report.add(NO_CLASS, path)
+    return LabelledImages(
+        # Unlike a list, an array of fixed-width strings is not copied into each forked worker.
+        images=np.array([path for found in files for path in found]),
+        labels=np.repeat(np.arange(len(classes)), [len(found) for found in files]),
+        classes=[class_name(path) for path in classes],
+    )

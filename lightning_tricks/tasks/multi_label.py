@@ -1,0 +1,97 @@
+"""Classification in which an image may have any number of labels."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torchmetrics.functional.classification import binary_average_precision
+
+from lightning_tricks.core.ranks import EvaluatedRows
+from lightning_tricks.tasks.classifier import Classifier
+
+
+def as_targets(labels: Tensor, logits: Tensor) -> Tensor:
+    """Return a 0 or 1 for each logit, from those or from one class for each image."""
+    if labels.ndim == 1:
+        return torch.zeros_like(logits).scatter_(1, labels[:, None], 1.0)
+    if labels.shape != logits.shape:
+        raise ValueError(
+            f"The labels are shaped {tuple(labels.shape)} and the logits {tuple(logits.shape)}. "
+            "Each image needs a 0 or 1 for each of the network's classes."
+        )
+    return labels.to(logits.dtype)
+
+
+def _average_precision(logits: Tensor, truth: Tensor) -> Tensor:
+    # Only their order matters, and a sigmoid would round large logits to one value.
+    ranks = logits.unique(return_inverse=True)[1]
+    return binary_average_precision(ranks / len(logits), truth.long(), validate_args=False)
+
+
+def multi_label_scores(logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    """Score a whole split. Means over classes leave out those that no image of it shows."""
+    truth = targets > 0.5
+    found = logits > 0
+    hits = (found & truth).sum(0)
+    marks = found.sum(0) + truth.sum(0)
+    present = truth.any(0).nonzero()[:, 0]
+    precisions = [_average_precision(logits[:, c], truth[:, c]) for c in present.tolist()]
+    has_diverged = bool(logits.isnan().any())
+    return {
+        "loss": F.binary_cross_entropy_with_logits(logits, targets),
+        "map": torch.tensor(math.nan if has_diverged else precisions).mean(),
+        "f1": (2 * hits[present] / marks[present]).mean(),
+        "micro_f1": 2 * hits.sum() / marks.sum().clamp(min=1),
+        "accuracy": (found == truth).all(1).float().mean(),
+    }
+
+
+class MultiLabelScores(EvaluatedRows):
+    """The logits and targets of one pass over one loader."""
+
+    def update(self, logits: Tensor, labels: Tensor, extras: Mapping[str, Tensor]) -> None:
+        self.add(logits.float(), as_targets(labels, logits.float()))
+
+
+class MultiLabelClassifier(Classifier):
+    """Train a network to say of each class whether an image shows it, by binary cross-entropy.
+
+    It takes the arguments of `Classifier`. `class_weights` multiply the loss of the labels that
+    are present, and `balanced` makes those weigh as much as the absent ones. `label_smoothing`
+    moves each target towards ½.
+
+    Validation and test log `loss`, `map` (mean average precision), `f1` (the mean over classes),
+    `micro_f1` and `accuracy` (the share of images with every label right).
+    """
+
+    monitor = "val/map"
+    multi_label = True
+
+    def balancing_weights(self, counts: Sequence[int]) -> list[float]:
+        total = len(self.trainer.train_dataloader.dataset)  # type: ignore[union-attr]
+        return [max(1, total - count) / max(1, count) for count in counts]
+
+    def score_targets(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        targets = as_targets(labels, logits)
+        smoothed = targets + self.label_smoothing * (0.5 - targets)
+        weights = self.loss_weights(logits)
+        loss = F.binary_cross_entropy_with_logits(logits, smoothed, pos_weight=weights)
+        return loss, ((logits > 0) == (targets > 0.5)).all(1).float().mean()
+
+    def new_collector(self, length: int | None, dataloader_idx: int) -> MultiLabelScores:
+        return MultiLabelScores(length, self.trainer.world_size)
+
+    def scores_of(self, collector: Any, split: str, is_main: bool) -> dict[str, Any]:
+        scores = multi_label_scores(*collector.columns())
+        return {f"{split}/{name}": value for name, value in scores.items()}
+
+    @property
+    def log_probabilities(self) -> NoReturn:
+        """Absent, since whatever asks for it takes the classes to exclude each other."""
+        raise AttributeError("log_probabilities")
+
+    def expected_initial_loss(self, data: Any) -> float:
+        return math.log(2)
