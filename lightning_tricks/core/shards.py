@@ -40,9 +40,8 @@ def to_local(values: Tensor, like: Any) -> Tensor:
     """Return this rank's part of `values`, which all ranks have, if it were sharded as `like`."""
     if not is_sharded(like):
         return values
-    from torch.distributed.tensor import distribute_tensor
-
-    return local(distribute_tensor(values, like.device_mesh, like.placements, src_data_rank=None))
+    whole_everywhere: Any = replicated(values, like)
+    return local(whole_everywhere.redistribute(placements=like.placements))
 
 
 def replicated(values: Tensor, like: Any) -> Tensor:

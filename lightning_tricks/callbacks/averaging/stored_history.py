@@ -18,7 +18,7 @@ from lightning_tricks.callbacks.averaging.stored import StoredAverage
 from lightning_tricks.callbacks.progress import Start, check_start
 from lightning_tricks.optim.averaging import Weights
 from lightning_tricks.optim.history import ema_shares, fit_sums, local_speeds, mean_shares
-from lightning_tricks.storage.paths import PathLike, absolute, is_remote
+from lightning_tricks.storage.paths import PathLike, absolute, may_map
 from lightning_tricks.storage.weight_files import write_safetensors
 
 FOLDER_PREFIX = "history_"
@@ -55,9 +55,7 @@ class SumFiles:
     def read(self, step: int) -> dict[str, Tensor]:
         path = self.path(step)
         try:
-            if is_remote(path):
-                return load(path.read_bytes())
-            return load_file(path)
+            return load_file(path) if may_map(path) else load(path.read_bytes())
         except SafetensorError as error:
             raise ValueError(f"{path} is damaged. Delete it; the others will do.") from error
 
