@@ -11,6 +11,7 @@ from lightning_tricks.analysis.sample_quality import class_variety, quality_scor
 from lightning_tricks.analysis.sampling import BATCH, Sampler, seeded_noise
 from lightning_tricks.core.pixels import to_bytes
 from lightning_tricks.core.ranks import rows_in_dataset_order
+from lightning_tricks.core.tf32 import without_tf32
 
 # A class has collapsed when its samples spread less than this share of its real images.
 COLLAPSE = 0.25
@@ -59,7 +60,7 @@ class GeneratorScores:
     @torch.no_grad()
     def _extract(self, images: Tensor) -> Extracted:
         # Full precision, so that figures compare across machines.
-        with torch.autocast(images.device.type, enabled=False):
+        with torch.autocast(images.device.type, enabled=False), without_tf32():
             pixels = to_bytes(images, black=-1).expand(-1, 3, -1, -1)
             features, logits = zip(*map(self.extractor, pixels.split(BATCH)), strict=True)
         return torch.cat(features), None if logits[0] is None else torch.cat(logits)
@@ -90,6 +91,6 @@ class GeneratorScores:
         )
         fake = self._gathered([features for features, _ in generated])
         logits = [part for _, part in generated if part is not None]
-        with torch.autocast(real.device.type, enabled=False):
+        with torch.autocast(real.device.type, enabled=False), without_tf32():
             by_name = quality_scores(real, fake, self._gathered(logits) if logits else None)
         return Scores(by_name, class_variety(real, fake, labels), len(real))

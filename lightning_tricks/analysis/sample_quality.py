@@ -30,20 +30,21 @@ def quality_scores(real: Tensor, fake: Tensor, logits: Tensor | None = None) -> 
     with warnings.catch_warnings(), preserved_rng(real.device):
         warnings.simplefilter("ignore")
         torch.default_generator.manual_seed(0)
-        frechet = FrechetInceptionDistance(given, sync_on_compute=False).to(real.device)
+        frechet = FrechetInceptionDistance(given, sync_on_compute=False)
         subsets = 1 if max(len(real), len(fake)) <= KERNEL_SUBSET else KERNEL_SUBSETS
         kernel = KernelInceptionDistance(
             given, subsets, min(count, KERNEL_SUBSET), sync_on_compute=False
         )
+        # On the host, because MPS has no float64.
         for metric in frechet, kernel:
-            metric.update(real.double(), real=True)
-            metric.update(fake.double(), real=False)
+            metric.update(real.cpu().double(), real=True)
+            metric.update(fake.cpu().double(), real=False)
         scores = {"frechet": frechet.compute(), "kernel": kernel.compute()[0]}
         if logits is not None:
             # A split of a few images could not score more than their number.
             splits = max(1, min(SCORE_SPLITS, len(logits) // KERNEL_SUBSET))
             score = InceptionScore(given, splits, sync_on_compute=False)
-            score.update(logits.double())
+            score.update(logits.cpu().double())
             scores["score"] = score.compute()[0]
     scores |= {"precision": covered_share(fake, real), "recall": covered_share(real, fake)}
     return {name: float(value) for name, value in scores.items()}

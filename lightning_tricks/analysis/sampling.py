@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_tricks.core.preserve import preserved_buffers_and_modes
+from lightning_tricks.core.preserve import preserved_buffers_and_modes, shadowed
 from lightning_tricks.optim.statistics import recomputed_statistics, tracks_statistics
 
 BATCH, STANDING_BATCHES = 32, 16
@@ -105,9 +106,13 @@ class Sampler:
         with preserved_buffers_and_modes(self.generator):
             self.generator.eval()
             if layers := list(filter(tracks_statistics, self.generator.modules())):
-                with recomputed_statistics(layers):
+                with recomputed_statistics(layers), ExitStack() as undo:
                     for layer in layers:
                         layer.train()
+                        # All ranks draw the same noise, and one of them may be sampling alone.
+                        if isinstance(layer, nn.SyncBatchNorm):
+                            alone = partial(nn.BatchNorm2d.forward, layer)
+                            undo.enter_context(shadowed(layer, forward=alone))
                     self.generate(noise, labels)
                 self.generator.eval()
             yield

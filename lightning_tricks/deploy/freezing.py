@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from lightning_tricks.core.hardware import autocast, fastest_dtype
 from lightning_tricks.core.preserve import preserved_buffers_and_modes, preserved_rng
+from lightning_tricks.core.tf32 import without_tf32
 from lightning_tricks.deploy.folding import fold
 from lightning_tricks.layers import Gate, HashedLinear
 from lightning_tricks.layers.resampling import UpsamplingConv2d
@@ -169,7 +170,13 @@ def freeze(
     )
 
     def outputs_of(module: nn.Module) -> Any:
-        with preserved_rng(first.device), torch.no_grad(), autocast(first.device, torch.float32):
+        # TF32 would round the folded weights in another way, by more than `EXACT` allows.
+        with (
+            preserved_rng(first.device),
+            torch.no_grad(),
+            autocast(first.device, torch.float32),
+            without_tf32(),
+        ):
             return module(*(x.clone() if isinstance(x, Tensor) else x for x in some))
 
     with preserved_buffers_and_modes(network):

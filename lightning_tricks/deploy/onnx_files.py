@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_tricks.core.preserve import preserved_buffers_and_modes
+from lightning_tricks.core.tf32 import without_tf32
 from lightning_tricks.deploy.folding import fold
 from lightning_tricks.layers import BoxCoding
 from lightning_tricks.layers.yolo_head import CLASSES, OBJECTNESS, Predictions
@@ -49,6 +52,29 @@ class ByKeyword(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Any:
         return self.network(**dict(zip(self.names, inputs, strict=True)))
+
+
+class _NormsAsProducts(TorchFunctionMode):
+    """Writes the BatchNorm that folding left as a product and a sum.
+
+    torch 2.6 cannot export the operator itself. ONNX Runtime fuses either into a convolution.
+    """
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is not F.batch_norm or kwargs["training"]:
+            return function(*args, **kwargs)
+        features, mean, variance = args
+        scale = (variance + kwargs["eps"]).rsqrt()
+        if kwargs["weight"] is not None:
+            scale = scale * kwargs["weight"]
+        shift = -mean * scale
+        if kwargs["bias"] is not None:
+            shift = shift + kwargs["bias"]
+        by_channel = (-1, *[1] * (features.ndim - 2))
+        return features * scale.view(by_channel) + shift.view(by_channel)
 
 
 def _with_enough_rows(example: Tensor) -> Tensor:
@@ -88,17 +114,17 @@ def save_onnx(
     folded = fold(network).cpu().float().to(memory_format=torch.contiguous_format)
     examples = tuple(_with_enough_rows(example.cpu()) for example in inputs.values())
     device = next(network.parameters()).device
-    with torch.no_grad(), preserved_buffers_and_modes(network):
+    with torch.no_grad(), preserved_buffers_and_modes(network), without_tf32():
         results = tree_leaves(network.eval()(*(example.to(device) for example in examples)))
     expected = [result for result in results if isinstance(result, Tensor)]
     if not outputs:
         numbered = [f"output_{index}" for index in range(len(expected))]
         outputs = numbered if len(expected) > 1 else ["output"]
-    free_batch: Any = [{0: "batch"}] * len(examples)
+    free_batch: Any = [{0: torch.export.Dim("batch")}] * len(examples)
     if _takes_any_number(network):
         free_batch = [tuple(free_batch)]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _NormsAsProducts():
         warnings.simplefilter("ignore")
         program = torch.onnx.export(
             folded,
@@ -106,6 +132,7 @@ def save_onnx(
             input_names=list(inputs),
             output_names=list(outputs),
             dynamic_shapes=free_batch,
+            dynamo=True,
             verbose=False,
         )
     assert program

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_tricks.core.pooling import poolable
 from lightning_tricks.layers.parts import Conv, same_size_conv
 from lightning_tricks.layers.spectral_norm import SpectralConv2d
 
@@ -21,7 +22,8 @@ class SelfAttention(nn.Module):
         self.gain = nn.Parameter(torch.zeros(()))
 
     def forward(self, features: Tensor, condition: Tensor | None = None) -> Tensor:
-        maps = self.query(features), *(F.max_pool2d(f(features), 2) for f in (self.key, self.value))
+        pooled = [F.max_pool2d(poolable(conv(features)), 2) for conv in (self.key, self.value)]
+        maps = [self.query(features), *pooled]
         width = maps[-1].shape[1]
         # The fused kernels, which never store the attention matrix, need equally wide inputs.
         query, key, value = (

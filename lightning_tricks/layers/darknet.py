@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_tricks.core.pooling import poolable
+
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "linear": nn.Identity,
     "leaky": partial(nn.LeakyReLU, 0.1, inplace=True),
@@ -47,6 +49,7 @@ class MaxPool(nn.Module):
             self.activation, before.activation = before.activation, self.activation
 
     def forward(self, features: Tensor) -> Tensor:
+        features = poolable(features)
         before, after = self.padding // 2, self.padding - self.padding // 2
         if (self.size, self.stride, self.padding) == (2, 2, 1):
             pooled = F.max_pool2d(features, 2, 2, ceil_mode=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 from torchvision.ops import batched_nms
 
+from lightning_tricks.core.transfers import sent
 from lightning_tricks.layers.box_coding import BoxCoding
 from lightning_tricks.layers.boxes import iou
 from lightning_tricks.layers.yolo_head import CLASSES, OBJECTNESS, Predictions
@@ -50,14 +51,16 @@ class Selection:
 
     def suppress(self, candidates: Boxes) -> Boxes:
         """Return the detections among the candidates of one image, best first."""
-        boxes, scores, labels = (candidates[key] for key in ("boxes", "scores", "labels"))
+        # On the host, because MPS lacks the float64 that keeps classes apart and votes exact.
+        boxes, scores, labels = (candidates[key].cpu() for key in ("boxes", "scores", "labels"))
         kept = batched_nms(boxes.double(), scores.double(), labels, self.max_overlap)[: self.limit]
         final = boxes[kept]
         if self.voting is not None:
             voters = (iou(final[:, None], boxes) >= self.voting) & (labels[kept, None] == labels)
             weights = (voters * scores).scatter_(1, kept[:, None], scores[kept, None])
             final = (weights.double() @ boxes.double()).float() / weights.sum(1, keepdim=True)
-        return {"boxes": final, "scores": scores[kept], "labels": labels[kept]}
+        found = {"boxes": final, "scores": scores[kept], "labels": labels[kept]}
+        return {key: sent(values, candidates[key].device) for key, values in found.items()}
 
 
 def confident(found: Boxes) -> Boxes:

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_tricks.core.pooling import poolable
 from lightning_tricks.layers.spectral_norm import SpectralConv2d
 
 
@@ -36,7 +37,7 @@ def _smeared(weight: Tensor, divisor: int) -> Tensor:
     """Return the sum of a filter's four one-pixel shifts, which is one pixel larger."""
     # With the pool's own padding, CUDA's channels-last backward is wrong before torch 2.14.
     padded = F.pad(weight, [1, 1, 1, 1])
-    return F.avg_pool2d(padded, 2, stride=1, divisor_override=divisor)
+    return F.avg_pool2d(poolable(padded), 2, stride=1, divisor_override=divisor)
 
 
 def _transposed(weight: Tensor) -> Tensor:
@@ -71,7 +72,7 @@ def upsample_then_convolve(upsample: nn.Module, conv: nn.Module, images: Tensor)
 def convolve_then_pool(conv: nn.Module, pool: nn.Module, images: Tensor) -> Tensor:
     """Return `pool(conv(images))`, with 2.25 times fewer operations for a 3x3 filter."""
     if not (isinstance(conv, nn.Conv2d) and is_plain(conv) and averages_pixels(pool)):
-        return pool(conv(images))
+        return pool(poolable(conv(images)))
     if conv.kernel_size == (1, 1):
-        return conv(pool(images))
+        return conv(pool(poolable(images)))
     return F.conv2d(images, _smeared(_filters(conv, images), 4), conv.bias, 2, conv.padding)

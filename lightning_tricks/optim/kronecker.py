@@ -32,8 +32,10 @@ def second_moment(rows: Tensor) -> Tensor:
 
 def damped_inverse(factor: Tensor, damping: float) -> Tensor:
     """Return (factor + damping · I)⁻¹."""
-    damped = factor.double() + damping * torch.eye(len(factor), device=factor.device)
-    return torch.cholesky_inverse(torch.linalg.cholesky(damped)).to(factor.dtype)
+    # On the host, because MPS has no float64.
+    damped = factor.cpu().double() + damping * torch.eye(len(factor))
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(damped))
+    return inverse.to(factor.dtype).to(factor.device)
 
 
 def natural_gradient(gradient: Tensor, input_inverse: Tensor, output_inverse: Tensor) -> Tensor:
