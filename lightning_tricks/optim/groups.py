@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
@@ -34,7 +35,41 @@ def use_fused_kernels(optimizer: Optimizer) -> None:
         return
     for group in optimizer.param_groups:
         undecided = group["fused"] is None and group["foreach"] is None
-        if undecided and all(
-            p.is_floating_point() and (p.is_cpu or p.is_cuda) for p in group["params"]
+        # With dampening, a momentum of zero is not the same as none. See `_ready_for_fusing`.
+        if (
+            undecided
+            and not group.get("dampening")
+            and all(p.is_floating_point() and (p.is_cpu or p.is_cuda) for p in group["params"])
         ):
             group["fused"] = True
+    if type(optimizer) is SGD:
+        optimizer.register_step_pre_hook(_before_sgd_step)
+
+
+def _before_sgd_step(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if closure is None:
+        _ready_for_fusing(optimizer)
+        return None
+
+    # In Lightning, the gradients do not exist until the optimizer has called its closure.
+    def closure_then_ready() -> Any:
+        loss = closure()
+        _ready_for_fusing(optimizer)
+        return loss
+
+    return args[:1], kwargs | {"closure": closure_then_ready}
+
+
+def _ready_for_fusing(optimizer: Optimizer) -> None:
+    """Fused SGD needs dense gradients, and a momentum for a layer that joins late."""
+    for group in optimizer.param_groups:
+        if not group["fused"] or group["dampening"]:
+            continue
+        for parameter in group["params"]:
+            if parameter.grad is None:
+                continue
+            if parameter.grad.is_sparse:
+                group["fused"] = False
+            elif group["momentum"] and optimizer.state[parameter].get("momentum_buffer") is None:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
