@@ -43,6 +43,7 @@ class WeightStore:
         self.device = device
         covered = dict.fromkeys(chain.from_iterable(part.modules() for part in parts or [network]))
         self.modules = list(covered)
+        self._paths = {module: path for path, module in network.named_modules()}
         # Tensors are looked up each time, because moving a module replaces its buffers.
         self._slots: dict[str, tuple[nn.Module, str]] = {}
         self.parameters: list[str] = []
@@ -66,6 +67,19 @@ class WeightStore:
         self._held: dict[str, Tensor] = {}
         self._set_aside: dict[str, Tensor] = {}
         self._pruned = self._pruned_now()
+
+    def follow_replaced_modules(self) -> dict[nn.Module, nn.Module]:
+        """Turn to the modules that have taken the places of others, and return them by those."""
+        now = dict(self.network.named_modules())
+        heirs = {
+            old: now[path] for old, path in self._paths.items() if now.get(path, old) is not old
+        }
+        self._paths = {heirs.get(old, old): path for old, path in self._paths.items()}
+        self.modules = [heirs.get(old, old) for old in self.modules]
+        self._slots = {
+            name: (heirs.get(old, old), attribute) for name, (old, attribute) in self._slots.items()
+        }
+        return heirs
 
     @property
     def names(self) -> list[str]:

@@ -1,6 +1,6 @@
 """Fitting BatchNorm statistics and spectral-norm vectors to weights that were swapped in."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 
 import torch.distributed as dist
@@ -44,6 +44,11 @@ class Refitter:
         self.layers = list(filter(tracks_statistics, modules))
         self._everything = list(pl_module.modules()) if recompute and self.layers else []
         self._modes = [True] * len(self._everything)
+
+    def replace_modules(self, heirs: Mapping[nn.Module, nn.Module]) -> None:
+        self.modules = [heirs.get(old, old) for old in self.modules]
+        self.layers = [heirs.get(old, old) for old in self.layers]
+        self._everything = [heirs.get(old, old) for old in self._everything]
 
     def check(self, who: str) -> None:
         if self.recompute and any(layer.training for layer in self.layers):

@@ -179,6 +179,9 @@ class WeightTracker(StepWatcher, Stateful):
         super().teardown(trainer, pl_module, stage)
         if self.is_fitting or (self._waiting_state and self._checksum is None):
             self._checksum = checksum(pl_module)
+        if self.has_store:
+            # With `sync_batchnorm`, Lightning has just put plain layers in the place of its own.
+            self.refitter.replace_modules(self.store.follow_replaced_modules())
         self.stage = Stage.FINISHED if self.has_store else Stage.DETACHED
 
     def on_exception(
