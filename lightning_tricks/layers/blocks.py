@@ -64,10 +64,11 @@ class NFBlock(ResidualBlock):
 
     def join(self, shortcut: Tensor, residual: Tensor) -> Tensor:
         # All factors meet in one small tensor, so that the large ones are read only once.
-        scale = self.alpha * self.skip_gain
+        factor: Tensor | float = self.alpha
         if self.training and self.drop_rate > 0:
             draws = torch.rand(len(residual), 1, 1, 1, device=residual.device)
-            scale = scale * (draws >= self.drop_rate)
+            factor = (draws >= self.drop_rate) * self.alpha
+        scale = self.skip_gain * factor
         return (residual * scale.to(residual.dtype)).add_(shortcut)
 
 

@@ -11,10 +11,14 @@ from lightning_tricks.layers.convolution import convolve_as_product, prefers_pro
 MIN_SQUARED_NORM = 1e-4
 
 
+def is_channels_last(weight: Tensor) -> bool:
+    return weight.ndim == 4 and not weight.is_contiguous() and weight.stride(1) == 1
+
+
 def standardize_weight(weight: Tensor, gain: Tensor) -> Tensor:
     """Return gain · (W − mean) / sqrt(max(N · var, 1e-4)) for each filter of fan-in N."""
     # A filter's statistics ignore its order, so flatten it in memory order and avoid a copy.
-    if weight.ndim == 4 and not weight.is_contiguous() and weight.stride(1) == 1:
+    if is_channels_last(weight):
         return standardize_weight(weight.permute(0, 2, 3, 1).contiguous(), gain).permute(0, 3, 1, 2)
 
     filters = weight.flatten(1)

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from lightning_tricks.layers import (
     Gain,
@@ -14,6 +15,7 @@ from lightning_tricks.layers import (
 )
 from lightning_tricks.layers.branches import ConvShape, bottleneck_branch, projection
 from lightning_tricks.layers.gains import with_input_gain
+from lightning_tricks.layers.joint_standardization import standardized_jointly
 from lightning_tricks.layers.parts import Activation, Conv, Resample
 from lightning_tricks.networks.skeleton import (
     BlockPlan,
@@ -80,7 +82,18 @@ def nf_blocks(
         yield built
 
 
-class NFResNet(ResidualNetwork):
+class NormalizerFreeNetwork(ResidualNetwork):
+    """A residual network whose standardised convolutions work together off the CPU."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        # A CPU is faster with each layer's filters in its cache, and a compiler fuses by itself.
+        if images.is_cpu or torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return super().forward(images)
+        with standardized_jointly(self, images.device):
+            return super().forward(images)
+
+
+class NFResNet(NormalizerFreeNetwork):
     """A pre-activation ResNet that needs no normalisation layers.
 
     >>> sum(p.numel() for p in NFResNet(depth=50).parameters())
@@ -177,7 +190,7 @@ def inverted_branch(expansion: float) -> Callable[[int, int, int], list[ConvShap
     return branch
 
 
-class NFRegNet(ResidualNetwork):
+class NFRegNet(NormalizerFreeNetwork):
     """The paper's FLOP-efficient family: inverted, grouped bottlenecks with squeeze-excite.
 
     Args:
