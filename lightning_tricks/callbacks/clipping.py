@@ -117,7 +117,9 @@ class GradientClipping(HeadAware, Stateful):
             self._skip(index, optimizer, parameters, scaler)
             logged = {}
         for name, value in (logged | {"skipped": float(self.skipped.get(index, 0))}).items():
-            pl_module.log(f"{prefix}/{name}", value, on_step=True, on_epoch=False, batch_size=1)
+            # Lightning would copy a plain number to the device, and wait for that.
+            on_host = torch.tensor(value, dtype=torch.float32)
+            pl_module.log(f"{prefix}/{name}", on_host, on_step=True, on_epoch=False, batch_size=1)
 
     def _clip(
         self, threshold: float | None, parameters: list[Tensor], scale: float

@@ -12,6 +12,11 @@ def sizes(boxes: Tensor) -> Tensor:
     return boxes[..., 2:] - boxes[..., :2]
 
 
+def areas(boxes: Tensor) -> Tensor:
+    # The backward pass of `prod` looks for zeros, which makes the host wait.
+    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+
+
 def corners(centre: Tensor, size: Tensor) -> Tensor:
     return torch.cat([centre - size / 2, centre + size / 2], -1)
 
@@ -29,7 +34,7 @@ def intersection(first: Tensor, second: Tensor) -> Tensor:
 def iou(first: Tensor, second: Tensor) -> Tensor:
     """Return intersection over union, likewise."""
     shared = intersection(first, second)
-    return shared / (sizes(first).prod(-1) + sizes(second).prod(-1) - shared).clamp_min(1e-9)
+    return shared / (areas(first) + areas(second) - shared).clamp_min(1e-9)
 
 
 def centred_iou(first: Tensor, second: Tensor) -> Tensor:

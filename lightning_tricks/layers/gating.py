@@ -1,7 +1,7 @@
 """Blocks that decide for each sample whether to run (Veit and Belongie, arXiv 1711.11503)."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Literal
 
 import torch
@@ -29,6 +29,8 @@ class Gate(nn.Module):
         super().__init__()
         self.temperature = temperature
         self.inference: Inference = "deterministic"
+        #: Lists that collect the decisions. Unlike hooks, they come and go around compiled code.
+        self.records: list[list[Tensor]] = []
         self.embed = nn.Linear(channels, hidden)
         self.norm = nn.BatchNorm1d(hidden)
         self.decide = nn.Linear(hidden, 2)
@@ -52,6 +54,12 @@ class Gate(nn.Module):
             return execute - skip
 
     def forward(self, x: Tensor) -> Tensor:
+        decisions = self._decisions(x)
+        for record in self.records:
+            record.append(decisions)
+        return decisions
+
+    def _decisions(self, x: Tensor) -> Tensor:
         if not self.training and self.inference == "all_open":
             return torch.ones(len(x), device=x.device)
         log_odds = self.log_odds(x)
@@ -96,7 +104,7 @@ class GatedBlock(ResidualBlock):
     def forward(self, x: Tensor) -> Tensor:
         decisions = self.gate(x)
         shortcut = x if self.projection is None else self.projection(x)
-        if self.training or torch.compiler.is_exporting() or torch.jit.is_tracing():
+        if self.training or torch.compiler.is_compiling() or torch.jit.is_tracing():
             return self.masked(x, shortcut, decisions)
 
         chosen = decisions.nonzero()[:, 0]
@@ -135,8 +143,11 @@ def find_gates(network: nn.Module) -> dict[str, Gate]:
 def recorded_decisions(network: nn.Module) -> Iterator[list[Tensor]]:
     """Yield a list that collects each gate's decisions, in the order in which the gates run."""
     decisions: list[Tensor] = []
-    with ExitStack() as hooks:
-        for gate in find_gates(network).values():
-            hook = gate.register_forward_hook(lambda gate, args, output: decisions.append(output))
-            hooks.enter_context(hook)
+    gates = find_gates(network).values()
+    for gate in gates:
+        gate.records.append(decisions)
+    try:
         yield decisions
+    finally:
+        for gate in gates:
+            gate.records = [record for record in gate.records if record is not decisions]

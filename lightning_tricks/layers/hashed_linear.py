@@ -9,6 +9,13 @@ UNSCORED = -1e4
 WINDOW = 4
 
 
+def _counts(values: Tensor, length: int) -> Tensor:
+    """Return `bincount`, which on a device would wait to learn the largest value."""
+    if values.is_cpu:
+        return values.bincount(minlength=length)
+    return values.new_zeros(length).index_add_(0, values, torch.ones_like(values))
+
+
 class HashedLinear(nn.Linear):
     """A linear layer whose rows are filed in tables by their winner-take-all codes.
 
@@ -71,7 +78,7 @@ class HashedLinear(nn.Linear):
         if self._index is None or self._index[0].device != self.weight.device:
             tables, codes, _ = self.windows.shape
             keys = torch.cat([self.keys(rows).int() for rows in self.weight.split(1024)]).flatten()
-            sizes = keys.bincount(minlength=tables * WINDOW**codes)
+            sizes = _counts(keys, tables * WINDOW**codes)
             self._index = (keys.argsort() // tables).int(), F.pad(sizes.cumsum(0), (1, 0))
         return self._index
 
@@ -86,11 +93,11 @@ class HashedLinear(nn.Linear):
             + (first + sizes - sizes.cumsum(0))[buckets]
         )
         hits = rows[places] + buckets // keys.shape[1] * self.out_features
-        votes = hits.bincount(minlength=len(inputs) * self.out_features).view(len(inputs), -1)
+        votes = _counts(hits, len(inputs) * self.out_features).view(len(inputs), -1)
         return votes.topk(self.retrieved, sorted=False).indices
 
-    def scores(self, inputs: Tensor, labels: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Return the retrieved classes, which include any `labels`, and their logits."""
+    def candidates(self, inputs: Tensor, labels: Tensor | None = None) -> Tensor:
+        """Return the retrieved classes, which include any `labels`."""
         if self.training:
             self._passes += 1
             self._index = self._index if self._passes % self.rehash_every else None
@@ -98,8 +105,16 @@ class HashedLinear(nn.Linear):
         if labels is not None:
             present = (classes == labels[:, None]).any(1)
             classes[:, 0] = torch.where(present, classes[:, 0], labels)
+        return classes
+
+    def logits_of(self, classes: Tensor, inputs: Tensor) -> Tensor:
         logits = (F.embedding(classes, self.weight) @ inputs[:, :, None]).squeeze(2)
-        return classes, logits if self.bias is None else logits + self.bias[classes]
+        return logits if self.bias is None else logits + self.bias[classes]
+
+    def scores(self, inputs: Tensor, labels: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return the `candidates` and their logits."""
+        classes = self.candidates(inputs, labels)
+        return classes, self.logits_of(classes, inputs)
 
     def forward(self, inputs: Tensor, labels: Tensor | None = None) -> Tensor:
         """Return logits for all classes, of which those that were not retrieved are very low."""

@@ -8,52 +8,49 @@ from torch import Tensor
 from lightning_tricks.layers.boxes import centred_iou, centres, corners, iou, sizes
 from lightning_tricks.layers.recorded import RecordedModule
 from lightning_tricks.layers.yolo_head import Grid, Predictions
+from lightning_tricks.losses.truths import Truths, places_of
 
 
-class Truths(NamedTuple):
-    """The true boxes of a batch, with the number of each one's image, and each image's count."""
-
-    boxes: Tensor
-    labels: Tensor
-    images: Tensor
-    counts: list[int]
-
-
-class Assignment(NamedTuple):
+class Pairs(NamedTuple):
     """Pairs of a prediction within an image and a true box; of two for one, the later wins.
 
-    `ignored`, shaped (images, predictions), marks those that are not to be called background.
+    Only the `valid` ones count. The others pad them to a length that is known in advance.
     """
 
     predictions: Tensor
     truths: Tensor
+    valid: Tensor
+
+
+class Assignment(NamedTuple):
+    """`ignored`, shaped (images, predictions), marks those that are not to be called background."""
+
+    pairs: Pairs
     ignored: Tensor
 
 
-def best_overlaps(boxes: Tensor, truths: Truths) -> Tensor:
-    """Return each predicted box's highest IoU with a true box of its image."""
-    best = boxes.new_zeros(boxes.shape[:2])
-    for image, true in enumerate(truths.boxes.split(truths.counts)):
-        if len(true):
-            best[image] = iou(true[:, None], boxes[image]).amax(0)
-    return best
+def joined(parts: list[Pairs]) -> Pairs:
+    return Pairs(*(torch.cat(column) for column in zip(*parts, strict=True)))
 
 
 class BestAnchor(RecordedModule):
     """Darknet's rule: a box goes to the anchor most like it, in the cell that holds its centre."""
 
     def forward(self, predictions: Predictions, boxes: Tensor, truths: Truths) -> Assignment:
-        pairs = [self.pairs(grid, truths.boxes) for grid in predictions.grids]
-        limits = [boxes.new_full((g.count,), g.head.ignore_threshold) for g in predictions.grids]
-        chosen, owners = map(torch.cat, zip(*pairs, strict=True))
-        return Assignment(chosen, owners, best_overlaps(boxes, truths) > torch.cat(limits))
+        pairs = joined([self.pairs(grid, truths) for grid in predictions.grids])
+        limits = torch.cat(
+            [boxes.new_full((g.count,), g.head.ignore_threshold) for g in predictions.grids]
+        )
+        ignored = truths.near(truths.sure, boxes, lambda true, found: iou(true, found) > limits)
+        return Assignment(pairs, ignored)
 
-    def pairs(self, grid: Grid, boxes: Tensor) -> tuple[Tensor, Tensor]:
+    def pairs(self, grid: Grid, truths: Truths) -> Pairs:
         """Return one head's predictions, and the boxes that they answer for."""
-        likeness = centred_iou(sizes(boxes), grid.head.anchors.float())
-        owners, slots = self.suits(likeness)[:, grid.head.mask].nonzero().T
-        cells = (centres(boxes[owners]) / grid.stride).long().clamp_min(0).minimum(grid.shape - 1)
-        return grid.index(cells, slots), owners
+        likeness = centred_iou(sizes(truths.boxes), grid.head.anchors.float())
+        suited = grid.head.own(self.suits(likeness), 1) & truths.sure[:, None]
+        (owners, slots), valid = places_of(suited)
+        cells = (centres(truths.boxes[owners]) / grid.stride).long()
+        return Pairs(grid.index(grid.clamped(cells), slots), owners, valid)
 
     def suits(self, likeness: Tensor) -> Tensor:
         """Tell from their centred IoU which anchors suit each box."""
@@ -77,10 +74,10 @@ class NearbyAnchors(BestAnchor):
     def suits(self, likeness: Tensor) -> Tensor:
         return super().suits(likeness) | (likeness > self.threshold)
 
-    def pairs(self, grid: Grid, boxes: Tensor) -> tuple[Tensor, Tensor]:
-        own, owners = super().pairs(grid, boxes)
-        slots = (own - grid.first) % len(grid.head.mask)
-        place = centres(boxes[owners]) / grid.stride
+    def pairs(self, grid: Grid, truths: Truths) -> Pairs:
+        own = super().pairs(grid, truths)
+        slots = (own.predictions - grid.first) % len(grid.head.mask)
+        place = centres(truths.boxes[own.truths]) / grid.stride
         steps = torch.where(place % 1 < 0.5, -1, 1) * torch.eye(2, device=place.device)[:, None]
         cells = (place.floor() + steps).long()
         usable = (
@@ -88,10 +85,10 @@ class NearbyAnchors(BestAnchor):
             & (cells >= 0)
             & (cells < grid.shape)
         )
-        axes, rows = usable.all(2).nonzero().T
+        (axes, rows), valid = places_of(usable.all(2) & own.valid)
+        neighbours = grid.index(grid.clamped(cells[axes, rows]), slots[rows])
         # A box's own cell comes last, so that it wins against being another's neighbour.
-        neighbours = grid.index(cells[axes, rows], slots[rows])
-        return torch.cat([neighbours, own]), torch.cat([owners[rows], owners])
+        return joined([Pairs(neighbours, own.truths[rows], valid), own])
 
 
 class DualThresholds(BestAnchor):
@@ -105,10 +102,12 @@ class DualThresholds(BestAnchor):
         self.positive, self.negative = positive, negative
 
     def forward(self, predictions: Predictions, boxes: Tensor, truths: Truths) -> Assignment:
-        best, priors = super().forward(predictions, boxes, truths), predictions.priors
+        priors = predictions.priors
         anchors = corners((priors.cells + 0.5) * priors.strides, priors.anchors)
-        owners, chosen = (iou(truths.boxes[:, None], anchors) > self.positive).nonzero().T
-        ignored = best_overlaps(anchors.expand_as(boxes), truths) > self.negative
-        return Assignment(
-            torch.cat([chosen, best.predictions]), torch.cat([owners, best.truths]), ignored
-        )
+        overlaps = iou(truths.boxes[:, None], anchors)
+        sure = truths.sure[:, None]
+        (owners, chosen), valid = places_of((overlaps > self.positive) & sure)
+        best = [self.pairs(grid, truths) for grid in predictions.grids]
+        near = ((overlaps > self.negative) & sure).to(boxes.dtype)
+        ignored = boxes.new_zeros(boxes.shape[:2]).index_add_(0, truths.images, near) > 0
+        return Assignment(joined([Pairs(chosen, owners, valid), *best]), ignored)

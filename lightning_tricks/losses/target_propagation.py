@@ -29,10 +29,10 @@ def local_losses(
     outputs = [inputs]
     for layer in hidden:
         outputs.append(layer(outputs[-1].detach()))
-    logits = top(last := outputs[-1].detach().requires_grad_()).float()
+    last = outputs[-1].detach()
+    logits, slope = _logits_and_slope(top, last, labels)
     losses = [F.cross_entropy(logits, labels)]
-    (slope,) = torch.autograd.grad(losses[0] * len(labels), last, retain_graph=True)
-    target = last.detach() - step * slope
+    target = last - step * slope
     for index in reversed(range(len(hidden))):
         losses.insert(0, _squared_distance(outputs[index + 1], target))
         if index:
@@ -44,6 +44,23 @@ def local_losses(
             above = layer(noisy := below + noise * torch.randn_like(below))
         losses.append(_squared_distance(inverse(above), noisy))
     return logits, losses
+
+
+def _logits_and_slope(top: nn.Module, last: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the logits, and the gradient of their summed cross-entropy at the layer's input."""
+
+    def summed_loss(features: Tensor) -> tuple[Tensor, Tensor]:
+        logits = top(features).float()
+        return F.cross_entropy(logits, labels, reduction="sum"), logits
+
+    # `autograd.grad` breaks a graph, and `func.grad` refuses a layer that updates a buffer.
+    if torch.compiler.is_compiling():
+        slope, logits = torch.func.grad(summed_loss, has_aux=True)(last)
+    else:
+        features = last.detach().requires_grad_()
+        loss, logits = summed_loss(features)
+        (slope,) = torch.autograd.grad(loss, features, retain_graph=True)
+    return logits, slope.detach()
 
 
 def _squared_distance(first: Tensor, second: Tensor) -> Tensor:

@@ -126,6 +126,8 @@ class Launch:
         ]
         if self.command != "fit":
             options["enable_checkpointing"] = False
+        elif options["benchmark"] is None and not options["deterministic"]:
+            options["benchmark"] = getattr(self.model, "has_steady_shapes", None)
         if folder:
             options["logger"].insert(0, RunLogger(folder))
             callbacks.append(RunRecord(folder, self.config, self.started))

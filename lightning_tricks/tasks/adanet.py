@@ -18,6 +18,7 @@ from lightning_tricks.losses import target_rate_loss
 from lightning_tricks.optim.groups import decay_groups
 from lightning_tricks.storage.specs import describe
 from lightning_tricks.tasks.classifier import Classifier, first_images
+from lightning_tricks.tasks.step_parts import step_part
 
 CALIBRATION_IMAGES = 1024
 DEAD_MARGIN = 0.005
@@ -36,6 +37,9 @@ class AdaNetClassifier(Classifier):
         rate_weight: Weight of the target-rate loss.
         gate_lr_factor: The gates' learning rate as a multiple of the optimizer's.
     """
+
+    #: In evaluation, each block gets as many samples as its gate lets through.
+    has_steady_shapes = False
 
     def __init__(
         self,
@@ -101,7 +105,11 @@ class AdaNetClassifier(Classifier):
             loss = super().training_step(batch, batch_idx)
         decisions = torch.stack(recorded, 1)
         self.log_epoch_means({"train/execution_rate": decisions.mean()}, len(decisions))
-        return loss + self.rate_weight * target_rate_loss(decisions, self._targets)
+        return loss + self._rate_loss(decisions)
+
+    @step_part
+    def _rate_loss(self, decisions: Tensor) -> Tensor:
+        return self.rate_weight * target_rate_loss(decisions, self._targets)
 
     def evaluate(self, images: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         if images.shape[1:] not in self._flops:

@@ -2,7 +2,6 @@
 
 import random
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from torch import Tensor, nn
 from lightning_tricks.analysis import anchors
 from lightning_tricks.analysis.average_precision import AveragePrecision
 from lightning_tricks.callbacks.monitors.learning_curves import REDRAW_SECONDS
+from lightning_tricks.core.transfers import filled
 from lightning_tricks.data.detection.batches import BoxBatch
 from lightning_tricks.deploy.exported import Exported
 from lightning_tricks.deploy.fine_tuning import start_from
@@ -25,6 +25,7 @@ from lightning_tricks.layers.boxes import clip_boxes, move_boxes
 from lightning_tricks.layers.detections import Boxes, Selection
 from lightning_tricks.layers.yolo_head import Predictions
 from lightning_tricks.losses import WeightedSum, YOLOLoss
+from lightning_tricks.losses.truths import Truths
 from lightning_tricks.networks import Darknet
 from lightning_tricks.optim.groups import decay_groups
 from lightning_tricks.reporting import publish_figure
@@ -34,6 +35,7 @@ from lightning_tricks.reporting.publish import is_publishing
 from lightning_tricks.tasks.detection_evaluation import DetectionScores
 from lightning_tricks.tasks.exports import detector_export
 from lightning_tricks.tasks.prediction_writers import DetectionWriter, Freezing
+from lightning_tricks.tasks.step_parts import step_part
 from lightning_tricks.tasks.task import Interval, Task
 
 # Darknet keeps a size for ten steps, and ends on the largest.
@@ -64,6 +66,7 @@ class Detector(Task):
         nms_threshold: IoU above which the weaker of two boxes of a class is suppressed.
         max_detections: Most boxes for an image.
         box_voting: IoU from which suppressed boxes are averaged into the one that stays.
+        compile: Compile the training step, as in `Classifier`.
     """
 
     monitor = "val/map"
@@ -90,8 +93,9 @@ class Detector(Task):
         nms_threshold: float = 0.45,
         max_detections: int = 300,
         box_voting: float | None = None,
+        compile: bool = False,
     ) -> None:
-        super().__init__()
+        super().__init__(compile)
         if not (0 <= score_threshold < 1 and 0 < nms_threshold <= 1 and max_detections > 0):
             raise ValueError(
                 "score_threshold and nms_threshold must be from 0 to 1 and max_detections positive"
@@ -108,6 +112,7 @@ class Detector(Task):
             rank_zero_info(start_from(network, Path(weights).expanduser(), backbone_only))
         self._latest: tuple[DetectionScores, AveragePrecision] | None = None
         self._drawn_at = time.monotonic()
+        self._checks_on_host = False
 
     def predictions(self, images: Tensor) -> Predictions:
         return Predictions.of(self.network(images), self.network.heads, images.shape[2:])
@@ -121,6 +126,7 @@ class Detector(Task):
         return self.scheduled(optimizer, self.make_scheduler, self.scheduler_interval)
 
     def setup(self, stage: str) -> None:
+        self._checks_on_host = False
         names = getattr(self.datamodule, "class_names", None)
         if names and len(names) > self.network.num_classes:
             raise ValueError(
@@ -145,7 +151,7 @@ class Detector(Task):
         recall, overlap = anchors.anchor_quality(self.network.heads, sizes)
         return f"best possible recall {recall:.3f}, mean IoU of a box with its best {overlap:.2f}."
 
-    def _rescaled(self, images: Tensor, targets: Sequence[Boxes]) -> BoxBatch:
+    def _rescaled(self, images: Tensor, truths: Truths) -> tuple[Tensor, Truths]:
         """Resize a batch to this step's size, which is the same on all ranks and after a resume."""
         assert self.multi_scale
         stride, old = self.network.stride, images.shape[2:]
@@ -155,14 +161,31 @@ class Detector(Task):
         if steps > 10 * FINAL_STEPS and self.global_step >= steps - FINAL_STEPS:
             side = sides[-1]
         new = [max(1, round(length * side / max(old) / stride)) * stride for length in old]
-        scale = images.new_tensor([new[1] / old[1], new[0] / old[0]] * 2, dtype=torch.float32)
-        moved = [target | {"boxes": target["boxes"].view(-1, 4) * scale} for target in targets]
+        scale = filled([new[1] / old[1], new[0] / old[0]] * 2, torch.float32, images.device)
+        moved = truths._replace(boxes=truths.boxes * scale)
         return F.interpolate(images, new, mode="bilinear"), moved
 
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        # On the device, the check would make the host wait. A datamodule may replace this hook.
+        if self._trainer and self.trainer.training and self.device.type != "cpu":
+            Truths.of(batch[1]).check(self.network.num_classes)
+            self._checks_on_host = True
+        return batch
+
+    @step_part
+    def losses(self, images: Tensor, truths: Truths) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the loss and its terms."""
+        terms = self.loss(self.predictions(images), truths)
+        return self.loss_sum(terms), terms
+
     def training_step(self, batch: BoxBatch, batch_idx: int) -> Tensor:
-        images, targets = self._rescaled(*batch) if self.multi_scale else batch
-        terms = self.loss(self.predictions(images), targets)
-        loss = self.loss_sum(terms)
+        images, targets = batch
+        truths = Truths.of(targets)
+        if not self._checks_on_host:
+            truths.check(self.network.num_classes)
+        if self.multi_scale:
+            images, truths = self._rescaled(images, truths)
+        loss, terms = self.losses(images, truths)
         values = {f"train/{name}_loss": term for name, term in terms.items()}
         self.log_epoch_means(values | {"train/loss": loss}, len(images))
         self.log_step(loss)
@@ -170,7 +193,7 @@ class Detector(Task):
 
     def _within_frames(self, detections: list[Boxes], batch: BoxBatch) -> list[Boxes]:
         images, targets = batch
-        whole = torch.tensor([0.0, 0.0, images.shape[3], images.shape[2]], device=images.device)
+        whole = filled([0, 0, images.shape[3], images.shape[2]], torch.float32, images.device)
         return [
             found | {"boxes": clip_boxes(found["boxes"], target.get("frame", whole).float())}
             for found, target in zip(detections, targets, strict=True)

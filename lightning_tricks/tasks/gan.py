@@ -27,9 +27,25 @@ from lightning_tricks.losses import discriminator_hinge_loss, generator_hinge_lo
 from lightning_tricks.optim.groups import decay_groups
 from lightning_tricks.tasks.exports import generator_export
 from lightning_tricks.tasks.manual_steps import backward, updating
+from lightning_tricks.tasks.step_parts import step_part
 from lightning_tricks.tasks.task import Interval, Task
 
 ADAM = partial(torch.optim.Adam, betas=(0.0, 0.999), eps=1e-6)
+
+
+def synchronize_norms(network: nn.Module) -> dict[nn.Module, type]:
+    """Turn BatchNorm layers into `SyncBatchNorm`, and return the class that each had.
+
+    Unlike torch's conversion this keeps the layers, which averagers still hold after `fit`.
+    """
+    plain = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+    classes: dict[nn.Module, type] = {
+        layer: type(layer) for layer in network.modules() if isinstance(layer, plain)
+    }
+    for layer in classes:
+        layer.__class__ = nn.SyncBatchNorm
+        vars(layer)["process_group"] = None
+    return classes
 
 
 class GAN(Task):
@@ -54,6 +70,7 @@ class GAN(Task):
         augment: Differentiable augmentation of all that the discriminator sees, for small sets.
         extractor: The features for validation: `random_conv`, `inception` or a timm model's name.
         truncation: Limit of the noise in validation and prediction. Training is never truncated.
+        compile: Compile the training step, as in `Classifier`.
     """
 
     monitor_mode = "min"
@@ -78,8 +95,9 @@ class GAN(Task):
         augment: Sequence[Augmentation] = (),
         extractor: str = RANDOM,
         truncation: float | None = None,
+        compile: bool = False,
     ) -> None:
-        super().__init__()
+        super().__init__(compile)
         if min(discriminator_steps, accumulate) < 1:
             raise ValueError("discriminator_steps and accumulate must be positive")
         if isinstance(augment, str) or set(augment) - AUGMENTATIONS.keys():
@@ -107,6 +125,7 @@ class GAN(Task):
         self._standing: ExitStack | None = None
         self._collapsed: list[str] = []
         self._checked = False
+        self._plain_norms: dict[nn.Module, type] = {}
 
     @property
     def sampler(self) -> Sampler:
@@ -131,10 +150,14 @@ class GAN(Task):
         self._scores, self._checked = {}, False
         on_gpus = self.trainer.world_size > 1 and self.trainer.strategy.root_device.type == "cuda"
         if stage == "fit" and on_gpus:
-            nn.SyncBatchNorm.convert_sync_batchnorm(self.generator)
+            self._plain_norms |= synchronize_norms(self.generator)
 
     def teardown(self, stage: str) -> None:
         self._scores = {}
+        # SyncBatchNorm needs a GPU and all the ranks, and after `fit` the module has neither.
+        while self._plain_norms:
+            layer, plain = self._plain_norms.popitem()
+            layer.__class__ = plain
 
     def configure_optimizers(self) -> Any:
         networks = self.generator, self.discriminator
@@ -216,15 +239,17 @@ class GAN(Task):
                 for real, classes in parts[step :: self.discriminator_steps]:
                     with torch.no_grad():
                         both = torch.cat([real, self._generate(classes, rng)])
-                    scores = self._score(both, classes.repeat(2), rng).view(2, -1)
-                    loss = discriminator_hinge_loss(*scores)
+                    loss, means = self._discriminator_loss(
+                        augment(both, self.augment, rng), classes
+                    )
                     backward(self, loss / self.accumulate)
-                    measured.append(torch.cat([loss[None], scores.mean(1)]).detach())
+                    measured.append(torch.cat([loss[None], means]).detach())
         generator_loss = images.new_zeros((), dtype=torch.float32)
         with updating(self, 0, counted=True):
             for _, classes in parts[: self.accumulate]:
-                scores = self._score(self._generate(classes, rng), classes, rng)
-                backward(self, loss := generator_hinge_loss(scores) / self.accumulate)
+                fake = augment(self._generate(classes, rng), self.augment, rng)
+                loss = self._generator_loss(fake, classes) / self.accumulate
+                backward(self, loss)
                 generator_loss += loss.detach()
 
         shown = torch.zeros_like(self.class_counts).index_add_(0, labels, torch.ones_like(labels))
@@ -235,15 +260,22 @@ class GAN(Task):
         self.log_epoch_means(
             {f"train/{name}": value for name, value in values.items()}, len(images)
         )
-        self.log_dict({"d_loss": values[names[0]], "g_loss": generator_loss}, prog_bar=True)
+        self.log_progress({"d_loss": values[names[0]], "g_loss": generator_loss})
 
     def _generate(self, labels: Tensor, rng: torch.Generator) -> Tensor:
         shape = len(labels), self.generator.noise_size
         dtype = cast(torch.dtype, self.dtype)
         return self(torch.randn(shape, generator=rng, device=self.device, dtype=dtype), labels)
 
-    def _score(self, images: Tensor, labels: Tensor, rng: torch.Generator) -> Tensor:
-        return self.discriminator(augment(images, self.augment, rng), labels).float()
+    @step_part
+    def _discriminator_loss(self, both: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Take real and then generated images. Return the loss, and each half's mean score."""
+        scores = self.discriminator(both, labels.repeat(2)).float().view(2, -1)
+        return discriminator_hinge_loss(scores[0], scores[1]), scores.detach().mean(1)
+
+    @step_part
+    def _generator_loss(self, fake: Tensor, labels: Tensor) -> Tensor:
+        return generator_hinge_loss(self.discriminator(fake, labels).float())
 
     def on_validation_epoch_start(self) -> None:
         self._standing = ExitStack()

@@ -15,6 +15,7 @@ from lightning_tricks.losses import TripletLoss
 from lightning_tricks.losses.metric import draw_triplets
 from lightning_tricks.optim.groups import decay_groups
 from lightning_tricks.tasks.exports import embedding_export
+from lightning_tricks.tasks.step_parts import step_part
 from lightning_tricks.tasks.task import Interval, Task
 
 
@@ -39,6 +40,7 @@ class MetricLearner(Task):
         optimizer: Makes an optimizer from parameter groups; by default AdamW.
         scheduler: Makes a learning-rate scheduler.
         scheduler_interval: When the scheduler is stepped, as in `Classifier`.
+        compile: Compile the training step, as in `Classifier`.
     """
 
     monitor = "val/neighbour_accuracy"
@@ -51,8 +53,9 @@ class MetricLearner(Task):
         optimizer: OptimizerCallable | None = None,
         scheduler: LRSchedulerCallable | None = None,
         scheduler_interval: Interval | None = None,
+        compile: bool = False,
     ) -> None:
-        super().__init__()
+        super().__init__(compile)
         self.network, self.loss = network, loss or TripletLoss()
         self.make_optimizer, self.make_scheduler = optimizer or torch.optim.AdamW, scheduler
         self.scheduler_interval = scheduler_interval
@@ -64,14 +67,25 @@ class MetricLearner(Task):
         optimizer = self.make_optimizer(decay_groups(self))
         return self.scheduled(optimizer, self.make_scheduler, self.scheduler_interval)
 
+    @step_part
+    def _triplet_loss(
+        self, embeddings: Tensor, anchors: Tensor, near: Tensor, far: Tensor
+    ) -> Tensor:
+        own = embeddings[anchors]
+        return self.loss(
+            torch.pairwise_distance(own, embeddings[near]),
+            torch.pairwise_distance(own, embeddings[far]),
+        )
+
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        embeddings, (anchors, *others) = self(batch[0]), draw_triplets(batch[1])
+        images, labels = batch
+        # The draw waits for the device, which costs least before any work is queued.
+        anchors, near, far = draw_triplets(labels)
+        embeddings = self(images)
         if not len(anchors):
             rank_zero_warn("A batch holds no triplet. Shuffle the data, or raise the batch size.")
             return 0 * embeddings.sum()
-        loss = self.loss(
-            *(torch.pairwise_distance(embeddings[anchors], embeddings[x]) for x in others)
-        )
+        loss = self._triplet_loss(embeddings, anchors, near, far)
         self.log_epoch_means({"train/loss": loss}, len(anchors))
         self.log_step(loss)
         return loss

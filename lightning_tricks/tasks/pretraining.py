@@ -1,5 +1,6 @@
 """Classification after the first layers have been trained as an autoencoder."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ from lightning_tricks.callbacks.progress import epochs_done, is_past
 from lightning_tricks.data.batches import Batch
 from lightning_tricks.networks import ConvNet
 from lightning_tricks.tasks.classifier import Classifier
+from lightning_tricks.tasks.step_parts import step_part
 
 
 class PretrainedClassifier(Classifier):
@@ -39,6 +41,15 @@ class PretrainedClassifier(Classifier):
         self.decoder = nn.Sequential(patches, nn.PixelShuffle(self.zoom))
         self._resting: list[nn.Parameter] = []
 
+    @step_part
+    def _reconstruction_loss(self, images: Tensor) -> Tensor:
+        images = self.prepared(images)
+        features = images
+        for stage in list(self.network.stages)[: self.stages]:
+            features = stage(features)
+        decoded = self.decoder(features)[..., : images.shape[2], : images.shape[3]]
+        return F.mse_loss(decoded, images)
+
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         encoder = self.network.stages[: self.stages]
         lower = {*encoder.parameters(), *self.decoder.parameters()}
@@ -48,14 +59,15 @@ class PretrainedClassifier(Classifier):
         self._resting = [p for p in self.parameters() if (p in lower) == classifying]
         encoder.train(not classifying)
         if classifying:
-            # Cutting the graph there spares the backward pass through the encoder.
-            with encoder[-1].register_forward_hook(lambda _, __, output: output.detach()):
+            # Without gradients there, the backward pass ends above the encoder.
+            with ExitStack() as undo:
+                for parameter in encoder.parameters():
+                    undo.callback(parameter.requires_grad_, parameter.requires_grad)
+                    parameter.requires_grad_(False)
                 loss = super().training_step(batch, batch_idx)
         else:
-            images = self.prepared(batch[0])
-            decoded = self.decoder(encoder(images))[..., : images.shape[2], : images.shape[3]]
-            loss = F.mse_loss(decoded, images)
-            self.log_epoch_means({"train/reconstruction": loss}, len(images))
+            loss = self._reconstruction_loss(batch[0])
+            self.log_epoch_means({"train/reconstruction": loss}, len(batch[0]))
         # DDP waits for a gradient of every parameter.
         return loss + 0 * sum(parameter.sum() for parameter in self._resting)
 

@@ -12,6 +12,7 @@ from lightning_tricks.layers import HashedLinear
 from lightning_tricks.networks import MLP
 from lightning_tricks.optim import importance
 from lightning_tricks.tasks.classifier import Classifier
+from lightning_tricks.tasks.step_parts import step_part
 
 
 class ImportanceClassifier(Classifier):
@@ -35,6 +36,20 @@ class ImportanceClassifier(Classifier):
             raise ValueError(f"drawn and uniform_share must be in (0, 1]: {drawn}, {uniform_share}")
         self.drawn, self.uniform_share = drawn, uniform_share
 
+    @step_part
+    def _drawn_loss(
+        self, images: Tensor, labels: Tensor, magnitudes: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return the weighted loss of a draw, and its variance ratio."""
+        odds = importance.sampling_probabilities(magnitudes, self.uniform_share)
+        chosen, weights = importance.draw(odds, max(2, round(self.drawn * len(labels))))
+        logits = self(images[chosen]).float()
+        losses = F.cross_entropy(
+            logits, labels[chosen], reduction="none", label_smoothing=self.label_smoothing
+        )
+        squares = magnitudes.square() + 1e-20
+        return (weights * losses).mean(), (squares / odds / len(odds)).sum() / squares.sum()
+
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         images, labels = batch
         magnitudes = torch.ones(len(labels), device=self.device)
@@ -43,14 +58,7 @@ class ImportanceClassifier(Classifier):
                 magnitudes = importance.gradient_magnitudes(self(images), labels)
             # Autocast keeps the casts that it made without gradients.
             torch.clear_autocast_cache()
-        odds = importance.sampling_probabilities(magnitudes, self.uniform_share)
-        chosen, weights = importance.draw(odds, max(2, round(self.drawn * len(labels))))
-        logits = self(images[chosen]).float()
-        losses = F.cross_entropy(
-            logits, labels[chosen], reduction="none", label_smoothing=self.label_smoothing
-        )
-        loss, squares = (weights * losses).mean(), magnitudes.square() + 1e-20
-        ratio = (squares / odds / len(odds)).sum() / squares.sum()
+        loss, ratio = self._drawn_loss(images, labels, magnitudes)
         self.log_epoch_means({"train/loss": loss, "train/variance_ratio": ratio}, len(labels))
         self.log_step(loss)
         return loss
@@ -70,12 +78,21 @@ class HashedClassifier(Classifier):
         if not isinstance(network.head, HashedLinear):
             raise ValueError("HashedClassifier needs a network whose head is a HashedLinear.")
 
+    @step_part
+    def _features(self, images: Tensor) -> Tensor:
+        return self.network.features(self.prepared(images))
+
+    @step_part
+    def _loss_among(self, classes: Tensor, features: Tensor, labels: Tensor) -> Tensor:
+        logits = self.network.head.logits_of(classes, features)  # type: ignore[operator]
+        return F.cross_entropy(logits.float(), (classes == labels[:, None]).byte().argmax(1))
+
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         images, labels = batch
-        classes, logits = self.network.head.scores(
-            self.network.features(self.prepared(images)), labels
-        )  # type: ignore[operator]
-        loss = F.cross_entropy(logits.float(), (classes == labels[:, None]).byte().argmax(1))
+        features = self._features(images)
+        # The search is not compiled, because the size of its buckets depends on the data.
+        classes = self.network.head.candidates(features, labels)  # type: ignore[operator]
+        loss = self._loss_among(classes, features, labels)
         self.log_epoch_means({"train/loss": loss}, len(labels))
         self.log_step(loss)
         return loss

@@ -17,6 +17,7 @@ from lightning_tricks.networks import StyleAutoencoder
 from lightning_tricks.reporting import publish_figure
 from lightning_tricks.reporting.image_plots import plot_image_rows
 from lightning_tricks.tasks.classifier import Classifier
+from lightning_tricks.tasks.step_parts import step_part
 
 SHOWN_STYLES, SHOWN_CLASSES = 8, 10
 
@@ -50,8 +51,8 @@ class StyleSeparation(Classifier):
         self.xcov_weight, self.reconstruction_weight = xcov_weight, reconstruction_weight
         self._shown: list[Tensor] = []
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        images, labels = batch
+    @step_part
+    def _losses(self, images: Tensor, labels: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         logits, style = self.network.encode(images)
         loss, accuracy = self.score_targets(logits, labels)
         # The decoder gets the true class, so that the predicted one cannot carry style.
@@ -59,8 +60,13 @@ class StyleSeparation(Classifier):
         penalty = cross_covariance_penalty(logits.softmax(1), style)
         error = F.mse_loss(decoded, images)
         values = {"loss": loss, "accuracy": accuracy, "xcov": penalty, "reconstruction": error}
+        return loss + self.xcov_weight * penalty + self.reconstruction_weight * error, values
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        images, labels = batch
+        total, values = self._losses(images, labels)
         self.log_epoch_means({f"train/{name}": x for name, x in values.items()}, len(labels))
-        return loss + self.xcov_weight * penalty + self.reconstruction_weight * error
+        return total
 
     def evaluate(self, images: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         logits, self._style = self.network.encode(images)

@@ -10,6 +10,7 @@ from lightning_tricks.data.batches import Batch
 from lightning_tricks.losses.target_propagation import local_losses
 from lightning_tricks.networks import MLP
 from lightning_tricks.tasks.classifier import Classifier
+from lightning_tricks.tasks.step_parts import step_part
 
 
 class TargetPropagation(Classifier):
@@ -38,13 +39,20 @@ class TargetPropagation(Classifier):
             for below, above in pairwise(network.init_args["widths"])
         )
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        (images, labels), layers = batch, [*self.network.hidden, self.network.head]
+    @step_part
+    def _losses(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the sum of all local losses, the top layer's own, and the accuracy."""
+        layers = [*self.network.hidden, self.network.head]
         inputs = self.prepared(images).flatten(1)
         logits, losses = local_losses(
             layers, list(self.inverses), inputs, labels, self.target_step, self.noise
         )
-        accuracy, loss = (logits.argmax(1) == labels).float().mean(), losses[len(layers) - 1]
+        accuracy = (logits.argmax(1) == labels).float().mean()
+        return torch.stack(losses).sum(), losses[len(layers) - 1], accuracy
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        images, labels = batch
+        total, loss, accuracy = self._losses(images, labels)
         self.log_epoch_means({"train/loss": loss, "train/accuracy": accuracy}, len(labels))
         self.log_step(loss)
-        return torch.stack(losses).sum()
+        return total

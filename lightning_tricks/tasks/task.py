@@ -29,6 +29,7 @@ from lightning_tricks.storage.formats import (
 from lightning_tricks.storage.paths import PathLike
 from lightning_tricks.storage.specs import UNSAVED, class_path
 from lightning_tricks.tasks.evaluation_loop import EvaluationLoop
+from lightning_tricks.tasks.step_parts import Compiler, step_part
 
 Interval = Literal["step", "epoch"]
 
@@ -38,13 +39,25 @@ KNOWN_NETWORKS = ("lightning_tricks.", "timm.", "torchvision.")
 
 
 class Task(Described, EvaluationLoop):
-    """A LightningModule whose checkpoints hold only plain data and are enough to rebuild it."""
+    """A LightningModule whose checkpoints hold only plain data and are enough to rebuild it.
+
+    Args:
+        compile: In training, run `forward` and each method marked `step_part` compiled.
+    """
 
     config_section = "model"
+    #: Whether the network meets so few shapes that cuDNN should try all its kernels on each.
+    has_steady_shapes = True
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "forward" in vars(cls):
+            cls.forward = step_part(cls.forward)  # type: ignore[method-assign]
 
     def __init__(self, compile: bool = False) -> None:
         super().__init__()
         self.compiles = compile
+        self.compiler = Compiler()
         self.record_arguments()
         self._has_new_score = False
 
@@ -164,6 +177,13 @@ class Task(Described, EvaluationLoop):
         """Log means over the samples of an epoch, on all ranks."""
         self.log_dict(values, on_step=False, on_epoch=True, sync_dist=True, batch_size=batch_size)
 
+    def log_progress(self, values: dict[str, Tensor]) -> None:
+        """Log a step's values, and show them in the progress bar."""
+        # Lightning reads such values off the device at each step, even when there is no bar.
+        self.log_dict(values, prog_bar=self.trainer.progress_bar_callback is not None)
+
     def log_step(self, loss: Tensor) -> None:
-        self.log("batch_loss", loss, prog_bar=True)
-        self.log("lr", self.trainer.optimizers[0].param_groups[0]["lr"])
+        self.log_progress({"batch_loss": loss})
+        # Lightning would copy a plain number to the device, and wait for that.
+        rate = self.trainer.optimizers[0].param_groups[0]["lr"]
+        self.log("lr", torch.as_tensor(rate, dtype=torch.float32))

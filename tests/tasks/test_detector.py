@@ -54,8 +54,8 @@ def test_multi_scale_keeps_a_size_for_ten_steps_and_boxes_follow():
     widths = [int(predictions.image_size[0]) for predictions, _ in seen]
     assert all(len(set(widths[start : start + 10])) == 1 for start in range(0, 40, 10))
     assert len(set(widths)) > 1
-    for width, (_, targets) in zip(widths, seen, strict=True):
-        boxes = torch.cat([target["boxes"] for target in targets])
+    for width, (_, truths) in zip(widths, seen, strict=True):
+        boxes = truths.boxes
         assert (boxes[:, 2] - boxes[:, 0]).tolist() == pytest.approx([28 / 80 * width] * len(boxes))
 
 

@@ -82,7 +82,9 @@ class SWAG(SWA):
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
     ) -> None:
-        if not self.has_stepped:
+        # A resumed run knows the kind already, and a compiled loss would hide it.
+        is_known = trainer.global_step > 0 and self._trained_as is not None
+        if not (self.has_stepped or is_known):
             self._kinds_of_loss.add(kind_of_loss(loss))
             agreed = len(self._kinds_of_loss) == 1
             self._trained_as = next(iter(self._kinds_of_loss)) if agreed else None
