@@ -17,7 +17,7 @@ from lightning_tricks.analysis import anchors
 from lightning_tricks.analysis.average_precision import AveragePrecision
 from lightning_tricks.callbacks.monitors.learning_curves import REDRAW_SECONDS
 from lightning_tricks.core.transfers import filled
-from lightning_tricks.data.detection.batches import BoxBatch
+from lightning_tricks.data.detection.batches import BoxBatch, BoxBatches
 from lightning_tricks.deploy.exported import Exported
 from lightning_tricks.deploy.fine_tuning import start_from
 from lightning_tricks.layers import BoxCoding
@@ -165,10 +165,18 @@ class Detector(Task):
         moved = truths._replace(boxes=truths.boxes * scale)
         return F.interpolate(images, new, mode="bilinear"), moved
 
+    @property
+    def _labels_fit(self) -> bool:
+        """Whether they come from `DetectionData`, whose classes `setup` has counted."""
+        dataset = getattr(self.trainer.train_dataloader, "dataset", None)
+        return isinstance(dataset, BoxBatches) and self.datamodule is not None
+
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         # On the device, the check would make the host wait. A datamodule may replace this hook.
-        if self._trainer and self.trainer.training and self.device.type != "cpu":
-            Truths.of(batch[1]).check(self.network.num_classes)
+        trains_on_device = self._trainer and self.trainer.training and self.device.type != "cpu"
+        if trains_on_device:
+            if not self._labels_fit:
+                Truths.of(batch[1]).check(self.network.num_classes)
             self._checks_on_host = True
         return batch
 

@@ -8,11 +8,13 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_tricks.callbacks import EMA, SWA, GradientClipping
+from lightning_tricks.data import ImageData
 from lightning_tricks.layers import StandardizedConv2d
 from lightning_tricks.networks import NFResNet
 from tests.devices import steps
 from tests.devices.imitation import CUDA, imitated_cuda
-from tests.helpers import make_trainer
+from tests.helpers import make_trainer, write_images
+from tests.tasks import detectors
 
 # The number of triplets and the sizes of hash buckets depend on the data.
 WAITING_ONCE = {"MetricLearner", "HashedClassifier"}
@@ -47,6 +49,19 @@ def test_only_the_detectors_copies_grow_with_the_batch():
     costs = [steps.step_cost(steps.build("Detector"), steps.loader("Detector", n)) for n in (2, 8)]
     # Each image's four tensors of targets are copied to the device.
     assert costs[1][1] - costs[0][1] == (8 - 2) * 4
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("name", ["Classifier", "Detector"])
+def test_our_datamodules_add_no_wait(name, workers, tmp_path):
+    if name == "Detector":
+        detectors.write_dataset()
+        data = detectors.data(num_workers=workers)
+    else:
+        root = write_images(tmp_path / "photos", {"a": 8, "b": 8, "c": 8})
+        data = ImageData(root, channels=1, batch_size=4, shift=0.2, flip=True, num_workers=workers)
+    waits, _ = steps.step_cost(steps.build(name), data, limit_val_batches=0)
+    assert waits == []
 
 
 @pytest.mark.parametrize("has_own_hook", [False, True])
