@@ -7,10 +7,22 @@ from torch import Tensor
 
 from lightning_tricks.analysis.average_precision import AveragePrecision, average_precision
 from lightning_tricks.core.ranks import in_dataset_order
+from lightning_tricks.layers.boxes import move_boxes
 from lightning_tricks.layers.detections import Boxes
 from lightning_tricks.reporting.box_plots import plot_boxed_images
 
 SHOWN_IMAGES = 6
+
+
+def _in_original_pixels(found: Boxes, true: Boxes) -> tuple[Boxes, Boxes]:
+    """Undo the resizing, since COCO's small, medium and large are sizes in the file."""
+    if "original" not in true:
+        return found, true
+    frames = true["frame"].float(), true["original"].float()
+    return (
+        found | {"boxes": move_boxes(found["boxes"].float(), *frames)},
+        true | {"boxes": move_boxes(true["boxes"].float(), *frames)},
+    )
 
 
 class DetectionScores:
@@ -32,9 +44,8 @@ class DetectionScores:
 
     def compute(self) -> AveragePrecision:
         """Return the scores over all ranks, each of which must call this."""
-        detections, targets = zip(
-            *in_dataset_order(self.pairs[: self.length], self.ranks), strict=True
-        )
+        pairs = [_in_original_pixels(*pair) for pair in self.pairs[: self.length]]
+        detections, targets = zip(*in_dataset_order(pairs, self.ranks), strict=True)
         return average_precision(detections, targets)
 
     def figure(self, names: Sequence[str]) -> Figure:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from safetensors import safe_open
 
@@ -11,6 +12,7 @@ from lightning_tricks.cli import main
 from lightning_tricks.data import DetectionData
 from lightning_tricks.deploy import load_darknet, save_darknet
 from lightning_tricks.tasks import Detector
+from lightning_tricks.tasks.detection_evaluation import DetectionScores
 from tests.data.box_files import write
 from tests.helpers import make_trainer
 
@@ -52,6 +54,18 @@ def test_images_are_resized_as_by_the_darknet_that_wrote_the_weights(version, op
     data = DetectionData("set", val_fraction=1, image_size=32)
     (scores,) = make_trainer().validate(Detector(load_darknet("b.cfg", "b.weights")), data)
     assert scores["val/map_75"] == (resize == "stretch")
+
+
+def test_a_false_alarm_counts_among_the_boxes_of_its_size_in_the_file():
+    def on_canvas(*boxes):
+        return {"boxes": torch.tensor(boxes) / 10, "labels": torch.zeros(len(boxes)).long()}
+
+    whole = torch.tensor([0.0, 0, 640, 640])
+    true = on_canvas([0, 0, 200, 200]) | {"frame": whole / 10, "original": whole}
+    found = on_canvas([300, 300, 500, 500], [0, 0, 200, 200]) | {"scores": torch.tensor([0.9, 0.8])}
+    scores = DetectionScores(None, 1)
+    scores.update(torch.zeros(1, 3, 64, 64), [found], [true | {"area": torch.tensor([4e4])}])
+    assert scores.compute().scores["map_large"] == pytest.approx(0.5)
 
 
 def test_a_flag_and_then_the_run_have_the_say_over_the_weights():
