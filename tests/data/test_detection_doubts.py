@@ -63,7 +63,7 @@ def test_only_what_a_training_list_names_trains():
     assert numbers_in() == {"train": [0, 2]}
 
 
-def test_an_unknown_folder_beside_train_needs_a_flag_unless_a_run_has_trained_on_it():
+def test_an_unknown_folder_beside_train_needs_a_flag_unless_an_old_run_trained_on_it():
     labelled(train=[0, 1], unseen=[2])
     with pytest.raises(ValueError, match=r"beside it unseen.*--data\.annotations"):
         numbers_in()
@@ -72,7 +72,15 @@ def test_an_unknown_folder_beside_train_needs_a_flag_unless_a_run_has_trained_on
     data.train_dataloader()
     restored = DetectionData(".", val_fraction=0)
     restored.load_state_dict(data.state_dict())
-    assert len(restored.splits["train"]) == len(data.splits["train"]) == 3
+    assert restored.image_ids(["unseen/2.png"]) == [2]
+    with pytest.raises(ValueError, match="beside it unseen"):
+        restored.setup("fit")
+    state = {key: data.state_dict()[key] for key in ("classes", "category_ids", "split")}
+    for _ in "opened", "resumed":
+        restored = DetectionData(".", val_fraction=0)
+        restored.load_state_dict(state)
+        assert len(restored.splits["train"]) == 3
+        state = restored.state_dict()
 
 
 @pytest.mark.parametrize(

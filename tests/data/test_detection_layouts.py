@@ -33,6 +33,7 @@ def add_unrelated_files():
     write("jobs.yaml", "a: 1\n---\nb: 2\n")
     write("author.json", '{"author": "Müller"}', "cp1252")
     write("eval_results.json", '{"images": 7, "map": 0.3}')
+    write("eval.json", '{"map": 0.3}')
     write("project.xml", "<project>a & b")
     write("scores.csv", "é;b", "cp1252")
     write("eval.txt", "loss 0.3")

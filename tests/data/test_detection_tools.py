@@ -95,7 +95,21 @@ def retinanet_csv(folder, numbers):
     write(f"{folder}/_annotations.csv", "\n".join(lines))
 
 
-TOOLS = cvat, labelme, label_studio, label_studio_min, create_ml, tensorflow_csv, retinanet_csv
+def keras_yolo(folder, numbers):
+    lines = [
+        " ".join(
+            [f"a {n}.png", *(",".join(map(str, [*box, label])) for label, *box in boxes_of(n))]
+        )
+        for n in numbers
+    ]
+    write(f"{folder}/_annotations.txt", "\n".join(lines))
+    box_files.names(f"{folder}/_classes.txt")
+
+
+TOOLS = (
+    *(cvat, labelme, label_studio, label_studio_min),
+    *(create_ml, tensorflow_csv, retinanet_csv, keras_yolo),
+)
 
 
 def export(tool):
@@ -126,7 +140,7 @@ def test_each_tool_gives_the_same_boxes_within_the_same_limit(tool, monkeypatch)
 def test_any_damage_gives_sound_boxes_or_a_message(tool):
     images("x", [2], "a {}".format)
     tool("x", [2])
-    (path,) = (path for path in Path("x").iterdir() if path.suffix != ".png")
+    path = min(path for path in Path("x").iterdir() if path.suffix != ".png")
     clean = path.read_text("utf-8")
     junk = st.sampled_from(["", "-", "1e999", "null", "[]", "{}", '"', ",", "\x00", "<", "9" * 400])
 

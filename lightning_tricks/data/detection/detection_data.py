@@ -160,7 +160,7 @@ class DetectionData(SplitData):
         self._chosen_resize = resize
         self._network_resize: Resize = "letterbox"
         self._restored: StoredFormat | None = None
-        self._has_trained = False
+        self._lenient = False
 
     @cached_property
     def _contents(self) -> Contents:
@@ -173,9 +173,7 @@ class DetectionData(SplitData):
             return Contents(scenes, categories, "scenes", dict.fromkeys(scenes, "digits"))
         report = Report()
         with paused_collector():
-            layout = Layout(
-                root.resolve(), self.annotations, self.images, report, self._has_trained
-            )
+            layout = Layout(root.resolve(), self.annotations, self.images, report, self._lenient)
             choices = Choices(self.annotation_format, self.names, self.long_rows)
             format, found = read_annotations(layout, choices)
             report.refuse_heavy_losses(REMEDIES, len(found.entries))
@@ -203,7 +201,7 @@ class DetectionData(SplitData):
 
     def _listing_of(self, source: dict[str, Any]) -> Listing:
         data = DetectionData(**source)
-        data._has_trained = True
+        data._lenient = True
         return data.listing
 
     @property
@@ -264,13 +262,13 @@ class DetectionData(SplitData):
 
     def state_dict(self) -> dict[str, Any]:
         state = {"resize": self.resize, "levels": self.levels, "split": self._split_state()}
-        return asdict(self.categories) | state
+        return asdict(self.categories) | state | {"predates_doubts": self._lenient}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         restored = StoredFormat.read(state_dict)
         self._restore_split(state_dict)
         self._restored = restored
-        self._has_trained = self._history is not None
+        self._lenient = restored.predates_doubts and self._history is not None
         self._forget_outdated()
 
     def summary(self) -> DataSummary:
@@ -359,7 +357,9 @@ class DetectionData(SplitData):
         paths, root = [Path(file).absolute() for file in files], Path(self.root).expanduser()
         known: dict[str, Any] = {}
         if root.is_dir() and root.resolve() in paths[0].parent.resolve().joinpath("_").parents:
-            for split in self._contents.splits.values():
+            # New images in the dataset's folders must not stop a prediction.
+            listing = self._listing_of({key: getattr(self, key) for key in self.SOURCE_ARGUMENTS})
+            for split in (listing[name] for name in SPLITS if name in listing):
                 known |= zip(split.images.tolist(), split.ids.tolist(), strict=True)
         ids = [known.get(str(path.parent.resolve() / path.name)) for path in paths]
         if None not in ids:

@@ -30,7 +30,7 @@ class Layout:
         annotations: A file or folder that holds the annotations, or one for each split.
         images: The folder that holds the images, or one for each split.
         report: Takes what is left out or assumed.
-        trained: A run has already trained on this reading, so doubts about it come too late.
+        lenient: Only report a doubtful reading, since a run has already trained on it.
     """
 
     def __init__(
@@ -39,11 +39,11 @@ class Layout:
         annotations: Paths | None,
         images: Paths | None,
         report: Report,
-        trained: bool = False,
+        lenient: bool = False,
     ) -> None:
         self.root = root
         self.report = report
-        self.trained = trained
+        self.lenient = lenient
         self.files = _data_files(root)
         #: The split of each file that the caller placed in one.
         self.given_splits: dict[str, str] = {}
@@ -77,7 +77,7 @@ class Layout:
 
     def doubt(self, problem: str, remedy: str) -> None:
         """Stop at a reading that may be wrong."""
-        if not self.trained:
+        if not self.lenient:
             raise ValueError(f"{problem} {remedy}")
         self.report.add("Doubtful, and read as when the run trained", problem)
 

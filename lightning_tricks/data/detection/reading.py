@@ -42,11 +42,12 @@ def read_annotations(layout: Layout, choices: Choices) -> tuple[Format, Annotati
     names = str(layout.located(choices.names)) if choices.names else None
     if format not in PER_IMAGE:
         files = _in_split_order(layout, files)
+    if format in ("yolo", "keras_yolo"):
+        files = dict.fromkeys(files, names) if names else _names_files(layout, files)
     if format == "coco":
         annotations = read_coco(files)
     elif format == "yolo":
-        names_of = dict.fromkeys(files, names) if names else _names_files(layout, files)
-        annotations = read_yolo(names_of, choices.long_rows)
+        annotations = read_yolo(files, choices.long_rows)
     else:
         classes = ClassNumbers(read_names(names) if names else None)
         read = READERS[format]

@@ -27,11 +27,12 @@ from lightning_tricks.data.detection.formats.documents import (
     read_xml,
     xml_root_tag,
 )
+from lightning_tricks.data.detection.formats.keras_yolo import is_keras_yolo
 from lightning_tricks.data.detection.formats.label_studio import is_label_studio
 from lightning_tricks.data.detection.formats.labelme import is_labelme
 from lightning_tricks.data.detection.formats.yolo_txt import has_rows
 from lightning_tricks.data.pairing import ImageIndex, folder_of
-from lightning_tricks.data.split_names import SPLIT_WORD, split_of
+from lightning_tricks.data.split_names import SPLIT_WORD, VAGUE_NAMES
 from lightning_tricks.storage.files import read_text
 
 JSON_FORMATS: dict[Format, Callable[[Any], bool]] = {
@@ -45,6 +46,7 @@ SUFFIXES = dict.fromkeys(JSON_FORMATS, ".json") | {
     "cvat": ".xml",
     "csv": ".csv",
     "yolo": ".txt",
+    "keras_yolo": ".txt",
 }
 #: A JSON file without any of these is not worth parsing.
 JSON_KEYS = '"images"', '"annotations"', '"imagePath"', '"annotation_id"', '"shapes"'
@@ -87,18 +89,21 @@ class Recognition:
         self.others: dict[str, Other] = {}
         self.unlabelled: list[str] = []
         suffixes = {SUFFIXES[only]} if only else set(SUFFIXES.values())
-        recognisers = {".json": _json, ".xml": _xml, ".csv": _csv}
+        recognisers = {".json": _json, ".xml": _xml, ".csv": _csv, ".txt": _box_list}
+        with_instances = {folder_of(p) for p in sources if Path(p).name.startswith("instances_")}
         texts = []
         for path in sources:
             suffix = Path(path).suffix.lower()
-            is_extra = len(sources) > 1 and Path(path).name.startswith(COCO_EXTRAS)
-            if suffix not in suffixes or (is_extra and not self._is_own(path)):
+            if suffix not in suffixes:
                 continue
-            if suffix == ".txt":
+            if Path(path).name.startswith(COCO_EXTRAS) and folder_of(path) in with_instances:
+                continue
+            if suffix == ".txt" and self._is_own(path):
                 texts.append(path)
             else:
                 self._sort(path, recognisers[suffix], only)
-        self._add_label_files(filter(self._is_own, texts))
+        if only in (None, "yolo"):
+            self._add_label_files(texts)
 
     def _is_own(self, path: str) -> bool:
         """Tell whether a file is named like an image."""
@@ -145,7 +150,7 @@ class Recognition:
         if formats:
             return formats[0]
         for path, other in self.others.items():
-            if len(self.others) == 1 or _has_marks(path):
+            if (len(self.others) == 1 and not path.endswith(".txt")) or _has_marks(path):
                 raise ValueError(f"Found no annotations in {root}. {other.reason}")
         raise ValueError(
             f"Found no annotations for the images in {root}. These are read: "
@@ -154,6 +159,8 @@ class Recognition:
 
     def lost(self, format: Format) -> dict[str, Other]:
         """Return the files that should have been in a format, to judge by name or content."""
+        if format == "yolo":
+            return {}
         others = {p: o for p, o in self.others.items() if p.lower().endswith(SUFFIXES[format])}
         if format in PER_IMAGE:
             folders = set(map(folder_of, self.files[format]))
@@ -164,17 +171,21 @@ class Recognition:
                 and (_has_marks(path) or (self._is_own(path) and folder_of(path) in folders))
             }
         patterns = set(map(_name_pattern, self.files[format]))
-        return {
-            path: other
-            for path, other in others.items()
-            if (_name_pattern(path) in patterns and not self._is_own(path))
-            or (other.damaged and (SPLIT_WORD.fullmatch(Path(path).stem) or _has_marks(path)))
-        }
+
+        def is_lost(path: str) -> bool:
+            stem = Path(path).stem.lower()
+            is_sibling = _name_pattern(path) in patterns and not self._is_own(path)
+            if others[path].damaged:
+                return is_sibling or bool(SPLIT_WORD.fullmatch(stem)) or _has_marks(path)
+            # `eval.json` is as often a file of scores.
+            return is_sibling and (stem not in VAGUE_NAMES or _has_marks(path))
+
+        return {path: others[path] for path in filter(is_lost, others)}
 
 
 def _name_pattern(path: str) -> str:
     """Return what the files of different splits share: `train/a.json` is like `valid/a.json`."""
-    return SPLIT_WORD.sub("*", path.lower()) if split_of(path) else path
+    return SPLIT_WORD.sub("*", path.lower())
 
 
 def _has_marks(path: str) -> bool:
@@ -216,6 +227,10 @@ def _csv(path: str) -> tuple[Format | None, Any]:
     if table is None:
         return None, "lacks the columns filename, class, xmin, ymin, xmax and ymax"
     return "csv", table
+
+
+def _box_list(path: str) -> tuple[Format | None, Any]:
+    return ("keras_yolo", None) if is_keras_yolo(path) else (None, "lists no boxes")
 
 
 def _text(path: str, limit: int) -> str:

@@ -20,11 +20,15 @@ class Categories:
 
 @dataclass(frozen=True)
 class StoredFormat:
-    """How a run named its classes and showed its images to the network."""
+    """How a run named its classes and showed its images to the network.
+
+    A run that `predates_doubts` began before doubtful datasets were refused, and must still open.
+    """
 
     categories: Categories
     resize: Resize
     levels: Levels | None
+    predates_doubts: bool
 
     @classmethod
     def read(cls, state: dict[str, Any]) -> Self:
@@ -38,4 +42,6 @@ class StoredFormat:
         resize = state.get("resize", "letterbox")
         if resize not in get_args(Resize):
             raise ValueError("The stored resize must be letterbox or stretch.")
-        return cls(Categories(classes, list(ids)), resize, read_levels(state.get("levels")))
+        levels = read_levels(state.get("levels"))
+        predates_doubts = state.get("predates_doubts", "resize" not in state) is True
+        return cls(Categories(classes, list(ids)), resize, levels, predates_doubts)

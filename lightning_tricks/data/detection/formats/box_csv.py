@@ -42,7 +42,10 @@ def parse_box_table(text: str) -> BoxTable | None:
     """Return None for any other table."""
     first_line = re.match(r"\s*(.{0,10000})", text)[1]  # type: ignore[index]
     delimiter = max("\t;,", key=first_line.count)
-    cells = next(csv.reader(first_line.splitlines()[:1], delimiter=delimiter), [])
+    try:
+        cells = next(csv.reader(first_line.splitlines()[:1], delimiter=delimiter), [])
+    except csv.Error:
+        return None
     positions = {re.sub(r"[\W_]", "", cell.lower()): place for place, cell in enumerate(cells)}
     columns = {
         column: positions[name]

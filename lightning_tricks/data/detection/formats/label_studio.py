@@ -46,7 +46,9 @@ def is_label_studio(content: Any) -> bool:
 
 def _image_name(data: dict[str, Any]) -> str | None:
     """The labelling template decides under which key the image stands."""
-    texts = [value for value in (data.get("image"), *data.values()) if isinstance(value, str)]
+    if isinstance(data.get("image"), str):
+        return data["image"]
+    texts = [value for value in data.values() if isinstance(value, str)]
     return next((text for text in texts if parts(text)[-1].endswith(IMAGE_SUFFIXES)), None)
 
 
