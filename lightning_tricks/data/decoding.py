@@ -10,9 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps, JpegImagePlugin
+from PIL import ExifTags, Image, ImageOps, JpegImagePlugin, PngImagePlugin
 from torch import Tensor
 
+from lightning_tricks.core.preserve import shadowed
 from lightning_tricks.data.levels import Levels, deep_pixels, to_bytes
 
 Size = tuple[int, int]  # height, width
@@ -120,28 +121,48 @@ def _orientation(image: Image.Image) -> object:
 
 
 def _load(image: Image.Image) -> None:
-    """Decode the pixels. Like a viewer, accept a JPEG that ends early, if most of it is there."""
-    if not isinstance(image, JpegImagePlugin.JpegImageFile):
+    """Decode the pixels. Like a viewer, accept a file that ends early, if most of it is there."""
+    # Pillow's own switch for this is global, and would change the user's other code.
+    if isinstance(image, JpegImagePlugin.JpegImageFile) and image.tile:
+        is_cut = _load_jpeg(image)
+    elif isinstance(image, PngImagePlugin.PngImageFile) and image.tile:
+        is_cut = _load_png(image)
+    else:
         image.load()
         return
-    # Pillow's own switch for this is global, and would change the user's other code.
+    if is_cut:
+        lower_half = np.asarray(image)[image.height // 2 :]
+        # What is missing stays black in a PNG, and is filled with grey in a JPEG.
+        blanks = (0,) if image.format == "PNG" else (127, 128)
+        if np.isin(lower_half, blanks).mean() > 0.99:
+            raise ValueError("the file is cut short, and half of the picture is missing")
+
+
+def _load_jpeg(image: JpegImagePlugin.JpegImageFile) -> bool:
+    """Supply the end marker if it is missing, and tell whether it was."""
     ending = [JPEG_END]
 
     def read(count: int) -> bytes:
         assert image.fp is not None
         return image.fp.read(count) or (ending.pop() if ending else b"")
 
-    vars(image)["load_read"] = read
+    with shadowed(image, load_read=read):
+        image.load()
+    return not ending
+
+
+def _load_png(image: PngImagePlugin.PngImageFile) -> bool:
+    """Keep the lines that were decoded, and tell whether the file ended early."""
+    # Pillow discards pixels of its own making after a failure.
+    image.im = Image.new(image.mode, image.size).im
     try:
         image.load()
-    finally:
-        del image.load_read
-    if not ending:
-        lower_half = np.asarray(image)[image.height // 2 :]
-        if (lower_half == lower_half[-1, -1]).mean() > 0.9 and 127 <= lower_half[
-            -1, -1
-        ].min() <= 128:
-            raise ValueError("the file is cut short, and half of the picture is missing")
+    except OSError as error:
+        if "truncated" not in str(error).lower() or image.info.get("interlace"):
+            raise
+        image.tile = []
+        return True
+    return False
 
 
 def check_readable(path: str | Held) -> None:

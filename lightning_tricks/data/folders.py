@@ -15,6 +15,8 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".jp2", ".png", ".bmp", ".gif", ".tif", ".tiff"),
     *(".webp", ".avif", ".heic", ".heif", ".pbm", ".pgm", ".ppm", ".pnm"),
 )
+#: How the pictures end that `predict` draws.
+DRAWN_BOXES = ".boxes.jpg"
 SYSTEM_FOLDERS = "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"
 RUN_NAME = re.compile(r"version_\d+")
 WANDB_RUN_NAME = re.compile(r"(offline-)?run-\d{8}_\d{6}-\w+")
@@ -27,7 +29,8 @@ def is_visible(name: str) -> bool:
 
 
 def is_image(name: str) -> bool:
-    return is_visible(name) and name.lower().endswith(IMAGE_SUFFIXES)
+    is_ours = name.endswith(DRAWN_BOXES)
+    return is_visible(name) and name.lower().endswith(IMAGE_SUFFIXES) and not is_ours
 
 
 def class_name(folder: Path) -> str:
@@ -149,6 +152,10 @@ def find_images(folder: Path) -> list[str]:
 
 
 def has_image(folder: Path) -> bool:
+    # Mostly the first entry tells, where the walk would list and sort them all.
+    with os.scandir(folder) as entries:
+        if any(is_image(entry.name) and entry.is_file() for entry in entries):
+            return True
     return any(walk(folder, is_image))
 
 

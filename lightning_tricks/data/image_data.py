@@ -20,7 +20,7 @@ from lightning_tricks.data.batches import Batch, FinishBatch, ImageBatches, Imag
 from lightning_tricks.data.classification.layout import read_test_folder
 from lightning_tricks.data.classification.objects import read_objects, stand_in
 from lightning_tricks.data.classification.options import FOLDERS, LayoutOptions, Reading
-from lightning_tricks.data.decoding import Size, as_size
+from lightning_tricks.data.decoding import Size, UnreadableImageError, as_size
 from lightning_tricks.data.facts import DataFacts
 from lightning_tricks.data.folders import input_images
 from lightning_tricks.data.image_format import (
@@ -37,7 +37,7 @@ from lightning_tricks.data.levels import Levels, read_levels
 from lightning_tricks.data.limits import check_batch_pixels
 from lightning_tricks.data.listing import Listing
 from lightning_tricks.data.ordered_sides import stratified_sides
-from lightning_tricks.data.report import Report
+from lightning_tricks.data.report import UNREADABLE, Report
 from lightning_tricks.data.sides import Sides, SplitSettings, sides_by_content
 from lightning_tricks.data.sources import is_fixed, read_source
 from lightning_tricks.data.split_data import SplitData
@@ -349,11 +349,15 @@ class ImageData(SplitData):
             self._datasets.clear()
 
     def facts(self) -> DataFacts:
-        """Describe the dataset to the checks of `doctor`."""
+        """Describe the dataset to the checks of `doctor`, to which a bad file is a fault."""
         splits = {}
         for name in filter(self.has_split, SPLITS):
             images = self.dataset(name).images
             splits[name] = self._split_facts(name, images if isinstance(images, Tensor) else None)
+        unreadable = self.report.places.get(UNREADABLE)
+        if unreadable:
+            lines = [f"Training leaves out {len(unreadable):,} image(s):", *unreadable[:20]]
+            raise UnreadableImageError("\n  ".join(lines))
         remedy = "Add images, or --config tricks/balanced_classes."
         return DataFacts(splits, self.class_names, self.class_counts, remedy, self.report.text(3))
 

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
+from lightning_tricks.data.decoding import UnreadableImageError
+
 UNREADABLE = "Left out, because the image cannot be read"
 NO_IMAGE = "Left out, because the image is missing"
 # More losses of one kind than both of these are a fault of the whole dataset, not of some files.
@@ -39,7 +41,8 @@ class Report:
             lost = self.places.get(reason, [])
             if lost and (not kept or len(lost) > max(TOLERATED_IMAGES, TOLERATED_SHARE * kept)):
                 shown = "\n  ".join(lost[:SHOWN_IN_ERRORS])
-                raise ValueError(
+                error = UnreadableImageError if reason == UNREADABLE else ValueError
+                raise error(
                     f"{len(lost):,} image(s) would be {reason[0].lower()}{reason[1:]}, and "
                     f"{kept:,} would remain:\n  {shown}\n{remedy}"
                 )

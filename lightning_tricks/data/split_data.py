@@ -84,7 +84,7 @@ class SplitData(Described, LightningDataModule):
         self._datasets: dict[str, tuple[Part, Any]] = {}
         self._warned: set[str] = set()
         #: What was left out, clipped or assumed in reading the dataset.
-        self.report: Any = Report()
+        self.report = Report()
         self._unreadable: set[str] = set()
         self._shown_report = ""
         self._shown_summary = ""
@@ -278,7 +278,7 @@ class SplitData(Described, LightningDataModule):
     def _warn_of_report(self) -> None:
         """List what was left out or assumed, if there is anything new."""
         whole = self.report.text()
-        if whole == self._shown_report or hasattr(self, "_show_report"):
+        if whole == self._shown_report:
             return
         self._shown_report = whole
         text = self.report.text(REPORTED_PLACES)

@@ -10,7 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import move_data_to_device
 from lightning_utilities import apply_to_collection
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_tricks.core.namespaces import provides_loader
 from lightning_tricks.core.preserve import shadowed
@@ -145,4 +145,14 @@ def _inputs(
         raise ValueError("predict needs a predict_dataloader, in the module or its DataModule.")
     data.trainer = trainer
     files, loader = data.unlabelled_dataloader(source)
+    if len(files) < trainer.world_size:
+        loader = _whole_on_each_rank(loader)
     return files, {"dataloaders": loader}
+
+
+def _whole_on_each_rank(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """Lightning refuses to leave a rank without a sample. The writers keep one answer for each."""
+    sampler: DistributedSampler[Any] = DistributedSampler(loader.dataset, 1, 0, shuffle=False)
+    return DataLoader(
+        loader.dataset, loader.batch_size, sampler=sampler, collate_fn=loader.collate_fn
+    )

@@ -12,6 +12,7 @@ from torch import Tensor
 from lightning_tricks.core.hardware import AUTOCAST
 from lightning_tricks.core.ranks import from_all_ranks
 from lightning_tricks.data.decoding import read_upright
+from lightning_tricks.data.folders import DRAWN_BOXES
 from lightning_tricks.deploy import freeze
 from lightning_tricks.layers.detections import Boxes, confident
 from lightning_tricks.reporting.box_plots import draw_boxes
@@ -136,7 +137,7 @@ class DetectionWriter(PredictionWriter):
         found = {key: values[found["labels"] < len(names)].cpu() for key, values in found.items()}
         if self.pictures:
             name = Path(file).absolute().relative_to(self.folder)
-            with replacing(self.pictures / f"{name}.boxes.jpg") as temporary:
+            with replacing(self.pictures / f"{name}{DRAWN_BOXES}") as temporary:
                 picture = draw_boxes(
                     read_upright(file, levels=self.levels), confident(found), names
                 )

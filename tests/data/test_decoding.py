@@ -144,3 +144,18 @@ def test_heic_is_read_upright(name):
     torch.testing.assert_close(
         image[:, 9, 9].float(), torch.tensor([204.0, 51, 102]), atol=4, rtol=0
     )
+
+
+@pytest.mark.parametrize("mode", ["RGB", "P", "L"])
+def test_a_png_is_used_unless_half_of_it_is_missing(mode):
+    pixels = np.random.default_rng(0).integers(0, 256, (64, 64, 3), dtype=np.uint8)
+    picture = Image.fromarray(pixels).convert(mode)
+    picture.save("whole.png")
+    whole = Path("whole.png").read_bytes()
+    expected = np.asarray(picture.convert("RGB"))
+    assert np.array_equal(read_image("whole.png", 3, None).permute(1, 2, 0), expected)
+    Path("cut.png").write_bytes(whole[:-100])
+    assert np.array_equal(read_image("cut.png", 3, None).permute(1, 2, 0)[:56], expected[:56])
+    Path("cut.png").write_bytes(whole[: len(whole) // 3])
+    with pytest.raises(ValueError, match="half of the picture"):
+        read_image("cut.png", 3, None)

@@ -5,10 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from PIL import Image
 from scipy.io import savemat
 
 from lightning_tricks.data import ImageData
+from lightning_tricks.reporting.publish import save_figure
 
 pytestmark = pytest.mark.filterwarnings("ignore:In .*:UserWarning")
 PETS = {"c1": "cat", "c2": "cat", "d1": "dog", "d2": "dog"}
@@ -341,3 +343,11 @@ def test_a_class_that_came_after_training_is_named_as_such():
     data.load_state_dict(state)
     with pytest.raises(ValueError, match="'fish', which this run was not trained with"):
         data.setup("fit")
+
+
+def test_what_our_commands_drew_is_no_class():
+    class_folders(".")
+    images("generated/0_cat", ["seed_0"], ".png")
+    images("cat", ["c1.jpg.boxes"])
+    save_figure(Figure((1, 1)), Path("set/plots/curves.png"))
+    assert read() == {"train": pets(".", True)}

@@ -13,7 +13,8 @@ from torchvision.transforms import v2
 from lightning_tricks.data import ImageData, ResumableLoader, sources
 from lightning_tricks.tasks import Classifier
 from tests.callbacks import toys
-from tests.helpers import make_trainer, write_images
+from tests.data import two_ranks
+from tests.helpers import make_trainer, run_on_two_ranks, write_images
 
 
 class Draws(Dataset):
@@ -109,3 +110,11 @@ def test_ranks_download_one_after_the_other(tmp_path, monkeypatch):
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda _: sources.read_torchvision("mnist", "train", tmp_path), range(2)))
     assert not met
+
+
+def test_two_ranks_score_like_one_and_predict_a_single_image(tmp_path):
+    write_images(tmp_path / "set", {"train/a": 2, "train/b": 2, "val/a": 4, "val/b": 3})
+    run_on_two_ranks("tests.data.two_ranks", tmp_path)
+    (expected,) = make_trainer().validate(two_ranks.model(), two_ranks.data(), verbose=False)
+    assert torch.load("1.pt")[0] == pytest.approx(expected)
+    assert len((tmp_path / "one.csv").read_text().splitlines()) == 2

@@ -1,7 +1,9 @@
 """Images laid out as one folder for each class."""
 
 import os
+import re
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +19,11 @@ from lightning_tricks.data.folders import (
 from lightning_tricks.data.labelled import UNLABELLED, LabelledImages
 from lightning_tricks.data.report import Report
 from lightning_tricks.data.split_names import split_of
+from lightning_tricks.reporting.publish import SOFTWARE
 
 NO_CLASS = "Left out, because it is in no class folder"
+OUR_OUTPUT = "Left out, because one of our commands wrote it"
+SAMPLED = re.compile(r"[\\/]\d+_[^\\/]*[\\/]seed_\d+(_truncation_.+)?\.png")
 #: Folders with these names hold images, and are no class.
 CONTAINERS = "images", "image", "imgs", "img", "data", "jpegimages"
 
@@ -42,6 +47,20 @@ def unwrapped(folder: Path) -> Path:
     return unwrapped(children[0]) if is_wrapper else folder
 
 
+def _is_our_figure(path: str) -> bool:
+    if not path.endswith(".png"):
+        return False
+    with suppress(OSError), Path(path).open("rb") as file:
+        return f"Software\0{SOFTWARE}".encode() in file.read(256)
+    return False
+
+
+def _are_our_output(paths: list[str], folder: str) -> bool:
+    """Tell whether a folder holds only our figures, or is one that `sample` has filled."""
+    names = (path.removeprefix(folder) for path in paths)
+    return all(map(SAMPLED.fullmatch, names)) or all(map(_is_our_figure, paths))
+
+
 def read_class_folders(folder: Path, report: Report, allow_unlabelled: bool) -> LabelledImages:
     """List `folder/<class>/**/<image>` or, if that is allowed, `folder/<image>` as one class."""
     # One walk, so that a link from one class to another repeats no file.
@@ -50,10 +69,14 @@ def read_class_folders(folder: Path, report: Report, allow_unlabelled: bool) -> 
     for path in find_images(folder):
         top, separator, _ = path.removeprefix(prefix).partition(os.sep)
         by_folder[top if separator else ""].append(path)
-    loose = by_folder.pop("", [])
+    loose = [path for path in by_folder.pop("", []) if not _is_our_figure(path)]
+    ours = [top for top, paths in by_folder.items() if _are_our_output(paths, prefix + top)]
+    for top in ours:
+        del by_folder[top]
+        report.add(OUR_OUTPUT, prefix + top)
     if allow_unlabelled and loose and not by_folder:
         return LabelledImages(np.array(loose), np.zeros(len(loose), np.int64), [UNLABELLED])
-    classes = subfolders(folder)
+    classes = [path for path in subfolders(folder) if path.name not in ours]
     if not classes or (loose and not by_folder):
         message = f"{folder} has no class folders. Lay it out as [train/]<class>/<image>"
         if loose:
