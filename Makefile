@@ -36,6 +36,7 @@ gpu-check: .venv/installed
 
 # It starts afresh, since uv keeps any version that a bound still allows.
 $(OLDEST)/installed: pyproject.toml
+	@test ! -e $(OLDEST) || test -e $(OLDEST)/pyvenv.cfg || { echo '$(OLDEST) exists, and is no virtual environment.'; exit 1; }
 	$(OLDEST_PYTHON) -m venv --clear $(OLDEST)
 	$(OLDEST)/bin/pip install uv
 	$(OLDEST)/bin/uv pip install --python $(OLDEST)/bin/python --resolution lowest-direct --editable ".[test]"
