@@ -41,8 +41,9 @@ if __name__ == "__main__":
     for name, run in comparisons.items():
         if name.startswith(tuple(options.names)):
             print(f"## {name}\n" if run else f"## {name}: skipped, see --help\n", flush=True)
-            # Some tune the allocator, which cannot be undone.
-            (process := get_context("fork").Process(target=run or None)).start()
+            # Some tune the allocator, which cannot be undone. CUDA does not survive a fork.
+            process = get_context("spawn").Process(target=run or None)
+            process.start()
             process.join()
             if process.exitcode:
                 raise SystemExit(process.exitcode)

@@ -9,9 +9,8 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from benchmarks.timing import DEVICE, interleave, report
+from benchmarks.timing import DEVICE, interleave, report, tune_process
 from lightning_tricks.analysis import calibrate_gates
-from lightning_tricks.cli.process import keep_freed_memory
 from lightning_tricks.layers import GatedBlock
 from lightning_tricks.layers.gating import recorded_decisions
 from lightning_tricks.networks import AdaNet
@@ -40,7 +39,7 @@ def passes(network: nn.Module, batches: Sequence[Tensor], mixed: bool) -> Callab
 
 
 def main() -> None:
-    keep_freed_memory()
+    tune_process()
     torch.manual_seed(0)
     # Smooth images of varied colour, so that untrained gates have something to tell apart.
     images = nn.functional.interpolate(torch.randn(48, 3, 3, 3, device=DEVICE), size=224)

@@ -14,9 +14,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.fitting import fit_in_turns
-from benchmarks.timing import DEVICE, Turns, compare_in_processes, count_flops
-from lightning_tricks.cli.process import keep_freed_memory
-from lightning_tricks.core.hardware import fastest_precision
+from benchmarks.timing import DEVICE, Turns, compare_in_processes, count_flops, tune_process
+from lightning_tricks.core.hardware import autocast, fastest_dtype
 from lightning_tricks.deploy import freeze, load_biggan, save_onnx
 from lightning_tricks.deploy.onnx_files import onnx_session
 from lightning_tricks.networks import BigGANDiscriminator, BigGANGenerator
@@ -66,13 +65,13 @@ def authors(path: str, tuned: bool, case: Case, turns: Turns) -> None:
         average = BigGAN.Generator(**options, skip_init=True, no_optim=True).to(DEVICE)
         ema = utils.ema(generator, average)
     if tuned:
-        keep_freed_memory()
+        tune_process()
         for network in generator, discriminator:
             network.optim.param_groups[0]["fused"] = True
     noise, labels = utils.prepare_z_y(batch, options["dim_z"], classes, DEVICE)
     both = BigGAN.G_D(generator, discriminator)
-    if tuned and fastest_precision("auto") == "bf16-mixed":
-        both.forward = torch.autocast(DEVICE.type, torch.bfloat16)(both.forward)
+    if tuned:
+        both.forward = autocast(DEVICE, fastest_dtype(DEVICE))(both.forward)
     train = train_fns.GAN_training_function(
         generator, discriminator, both, noise, labels, ema, {"itr": 1}, config
     )
@@ -110,7 +109,7 @@ def _inputs(case: Case) -> tuple[torch.Tensor, torch.Tensor]:
 def sample(rival: str, path: str, case: Case, folder: Path, turns: Turns) -> None:
     """All rivals have the weights of one file that the authors' code wrote."""
     if rival != "authors' as shipped":
-        keep_freed_memory()
+        tune_process()
     noise, labels = _inputs(case)
     if rival == "ONNX Runtime":
         session = onnx_session(folder / "G.onnx")
@@ -126,8 +125,8 @@ def sample(rival: str, path: str, case: Case, folder: Path, turns: Turns) -> Non
         return
     generator = _their_generator(path, case).to(DEVICE).eval()
     generator.load_state_dict(torch.load(folder / "G.pth"))
-    mixed = "tuned" in rival and fastest_precision("auto") == "bf16-mixed"
-    with torch.no_grad(), torch.autocast(DEVICE.type, torch.bfloat16, enabled=mixed):
+    dtype = fastest_dtype(DEVICE) if "tuned" in rival else torch.float32
+    with torch.no_grad(), autocast(DEVICE, dtype):
         for _ in turns:
             turns.answer = generator(noise, generator.shared(labels)).float().cpu()
 

@@ -8,8 +8,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from benchmarks.timing import Turns
-from lightning_tricks.cli.process import keep_freed_memory
+from benchmarks.timing import DEVICE, Turns, tune_process
 from lightning_tricks.core.hardware import fastest_precision
 
 
@@ -32,9 +31,10 @@ def fit_in_turns(model: LightningModule, batch: Any, turns: Turns) -> None:
     """Train on one batch in each turn, with the precision and allocator of our command."""
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
-    keep_freed_memory()
+    tune_process()
     trainer = Trainer(
-        precision=fastest_precision("auto"),
+        accelerator=DEVICE.type,
+        precision=fastest_precision(DEVICE.type),
         devices=1,
         max_epochs=1,
         limit_val_batches=0,

@@ -8,9 +8,15 @@ import timm
 import torch
 import torch.nn.functional as F
 
-from benchmarks.timing import DEVICE, Turns, compare_in_processes, count_flops
-from lightning_tricks.cli.process import keep_freed_memory
-from lightning_tricks.core.hardware import fastest_precision
+from benchmarks.timing import (
+    DEVICE,
+    TUNED_LAYOUT,
+    Turns,
+    compare_in_processes,
+    count_flops,
+    tune_process,
+)
+from lightning_tricks.core.hardware import autocast, fastest_dtype
 from lightning_tricks.deploy import freeze, save_onnx
 from lightning_tricks.deploy.onnx_files import onnx_session
 from lightning_tricks.networks import NFResNet
@@ -20,12 +26,12 @@ SGD = partial(torch.optim.SGD, lr=0.01, momentum=0.9, weight_decay=5e-5)
 
 
 def train(rival: str, batch: int, side: int, turns: Turns) -> None:
-    """Tuned means what our command does: bf16, channels-last, fused SGD and the allocator."""
+    """Tuned means half precision, channels-last, fused SGD and `tune_process`."""
     tuned = rival != "timm as shipped"
-    mixed = tuned and fastest_precision("auto") == "bf16-mixed"
-    layout = torch.channels_last if tuned else torch.contiguous_format
+    dtype = fastest_dtype(DEVICE) if tuned else torch.float32
+    layout = TUNED_LAYOUT if tuned else torch.contiguous_format
     if tuned:
-        keep_freed_memory()
+        tune_process()
     if rival == "ours":
         network = Classifier(NFResNet(50), SGD).to(DEVICE)
         optimizer = network.configure_optimizers()
@@ -37,7 +43,7 @@ def train(rival: str, batch: int, side: int, turns: Turns) -> None:
     labels = torch.randint(1000, (batch,), device=DEVICE)
 
     for _ in turns:
-        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=mixed):
+        with autocast(DEVICE, dtype):
             loss = F.cross_entropy(network(images), labels)
         optimizer.zero_grad()
         loss.backward()
@@ -65,11 +71,11 @@ def _network() -> NFResNet:
     return NFResNet(50, skip_init=1).eval()
 
 
-def infer(rival: str, batch: int, side: int, onnx: Path, turns: Turns) -> None:
+def infer(rival: str, batch: int, side: int, onnx: Path | None, turns: Turns) -> None:
     """timm's network differs in details, so only the others can agree in their answers."""
     tuned = rival != "timm as shipped"
     if tuned:
-        keep_freed_memory()
+        tune_process()
     images = torch.randn(batch, 3, side, side, generator=torch.Generator().manual_seed(0))
     if rival == "ONNX Runtime":
         session = onnx_session(onnx)
@@ -82,11 +88,11 @@ def infer(rival: str, batch: int, side: int, onnx: Path, turns: Turns) -> None:
         for _ in turns:
             turns.answer = frozen(images).cpu()
         return
-    layout = torch.channels_last if tuned else torch.contiguous_format
+    layout = TUNED_LAYOUT if tuned else torch.contiguous_format
     network = timm.create_model("nf_resnet50").to(DEVICE, memory_format=layout).eval()
-    mixed = tuned and fastest_precision("auto") == "bf16-mixed"
+    dtype = fastest_dtype(DEVICE) if tuned else torch.float32
     images = images.to(memory_format=layout)
-    with torch.no_grad(), torch.autocast(DEVICE.type, torch.bfloat16, enabled=mixed):
+    with torch.no_grad(), autocast(DEVICE, dtype):
         for _ in turns:
             network(images).cpu()
 

@@ -13,16 +13,27 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from lightning_tricks.core.hardware import fastest_dtype
+from lightning_tricks.cli.process import keep_freed_memory
+from lightning_tricks.core.hardware import best_device, fastest_dtype
 from lightning_tricks.reporting.tables import markdown_table
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = best_device()
+# On an accelerator the host runs ahead, and waiting after each call would hide what that saves.
+CALLS_PER_TURN = 1 if DEVICE.type == "cpu" else 10
+# Pooling's backward pass is broken for channels-last maps on MPS.
+TUNED_LAYOUT = torch.contiguous_format if DEVICE.type == "mps" else torch.channels_last
 
 
 def now() -> float:
-    if DEVICE.type == "cuda":
-        torch.cuda.synchronize()
+    """Return the time at which the device has finished what it was given."""
+    torch.get_device_module(DEVICE).synchronize()
     return time.perf_counter()
+
+
+def tune_process() -> None:
+    """Set what our command sets: the allocator, and cuDNN's search for the fastest kernels."""
+    keep_freed_memory()
+    torch.backends.cudnn.benchmark = True
 
 
 def interleave(
@@ -41,7 +52,7 @@ def interleave(
 
 
 class Turns:
-    """Yields once for each turn of a rival, which may leave an `answer` to be compared."""
+    """Yields for each call in a rival's turns. The rival may leave an `answer` to be compared."""
 
     def __init__(self, pipe: Connection) -> None:
         self.pipe = pipe
@@ -50,7 +61,8 @@ class Turns:
     def __iter__(self) -> Iterator[None]:
         self.pipe.send(None)
         while self.pipe.recv():
-            yield
+            for _ in range(CALLS_PER_TURN):
+                yield
             now()
             self.pipe.send(None)
         self.pipe.send((_peak_bytes(), None if self.answer is None else np.asarray(self.answer)))
@@ -62,8 +74,11 @@ def compare_in_processes(
     rounds: int = 15,
     flops: float = 0,
     agree: Callable[[np.ndarray, np.ndarray], bool] | None = None,
-) -> None:
-    """Time rivals in processes, and so with allocators, of their own. Their answers must agree."""
+) -> dict[str, float]:
+    """Return the seconds of each rival's call, in a process and so with an allocator of its own.
+
+    Their answers must agree.
+    """
     context, pipes, workers = get_context("spawn"), {}, []
     for name, rival in rivals.items():
         pipes[name], theirs = context.Pipe()
@@ -78,7 +93,7 @@ def compare_in_processes(
     try:
         for pipe in pipes.values():
             pipe.recv()
-        seconds = interleave({name: partial(ask, name, True) for name in rivals}, rounds)
+        turns = interleave({name: partial(ask, name, True) for name in rivals}, rounds)
         results = {name: ask(name, False) for name in rivals}
     finally:
         # If one has failed, the others would wait for their turn for ever.
@@ -88,7 +103,9 @@ def compare_in_processes(
     for name, (_, answer) in results.items():
         if answer is not None and not (agree or _close)(ours, answer):
             raise AssertionError(f"{title}: {name} gives another answer:\n{ours}\n{answer}")
+    seconds = {name: turn / CALLS_PER_TURN for name, turn in turns.items()}
     report(title, seconds, {name: peak for name, (peak, _) in results.items()}, flops)
+    return seconds
 
 
 def _close(ours: np.ndarray, theirs: np.ndarray) -> bool:
@@ -104,7 +121,7 @@ def count_flops(call: Callable[[], object]) -> int:
 @cache
 def matrix_rate() -> float:
     """Return the FLOP/s of a large matrix product in the machine's fastest precision."""
-    side = 8192 if DEVICE.type == "cuda" else 2048
+    side = 2048 if DEVICE.type == "cpu" else 8192
     matrix = torch.randn(side, side, device=DEVICE).to(fastest_dtype(DEVICE))
     rate = 2 * side**3 / interleave({"": lambda: matrix @ matrix}, 7)[""]
     print(f"A matrix product in {matrix.dtype} runs at {rate / 1e9:,.0f} GFLOP/s.\n")
@@ -112,11 +129,16 @@ def matrix_rate() -> float:
 
 
 def _peak_bytes() -> int:
-    if DEVICE.type == "cuda":
-        return torch.cuda.max_memory_allocated()
+    """Return the peak of this process on its device, or 0 where the system does not say."""
+    if DEVICE.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    if DEVICE.type != "cpu":
+        return torch.get_device_module(DEVICE).max_memory_allocated()
     # Unlike getrusage, this does not count the parent's memory from before the exec.
-    status = Path("/proc/self/status").read_text(encoding="utf-8")
-    return 1024 * int(status.split("VmHWM:")[1].split()[0])
+    status = Path("/proc/self/status")
+    if not status.exists():
+        return 0
+    return 1024 * int(status.read_text(encoding="utf-8").split("VmHWM:")[1].split()[0])
 
 
 def report(

@@ -11,8 +11,7 @@ from torch import nn
 from torchvision.ops import batched_nms, box_convert
 
 from benchmarks.fitting import fit_in_turns
-from benchmarks.timing import DEVICE, Turns, compare_in_processes, count_flops
-from lightning_tricks.cli.process import keep_freed_memory
+from benchmarks.timing import DEVICE, Turns, compare_in_processes, count_flops, tune_process
 from lightning_tricks.core.hardware import autocast, fastest_dtype
 from lightning_tricks.data import DetectionData
 from lightning_tricks.deploy import freeze, load_darknet, save_darknet, save_onnx
@@ -40,7 +39,7 @@ def _their_cfg(network: YOLOv3, path: Path) -> str:
 
 def _tune(model: nn.Module) -> None:
     """Give PyTorch-YOLOv3 the allocator setting and channels-last layout."""
-    keep_freed_memory()
+    tune_process()
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d):
             layer.to(memory_format=torch.channels_last)
@@ -92,7 +91,7 @@ def training() -> None:
 
 
 def ours(rival: str, folder: Path, photo: Path, turns: Turns) -> None:
-    keep_freed_memory()
+    tune_process()
     _, loader = DetectionData(image_size=SIDE).unlabelled_dataloader(photo)
     fetch = partial(loader.dataset.__getitems__, [0])
     if rival == "ONNX Runtime":
@@ -118,7 +117,7 @@ def ours(rival: str, folder: Path, photo: Path, turns: Turns) -> None:
 def opencv(folder: Path, photo: Path, turns: Turns) -> None:
     import cv2
 
-    keep_freed_memory()
+    tune_process()
     model = cv2.dnn.DetectionModel(str(folder / "a.weights"), str(folder / "a.cfg"))
     model.setInputParams(1 / 255, (SIDE, SIDE), swapRB=True)
     for _ in turns:
