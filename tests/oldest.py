@@ -2,7 +2,7 @@
 
 import sys
 from fnmatch import fnmatch
-from importlib.metadata import metadata, packages_distributions, requires, version
+from importlib.metadata import files, metadata, requires, version
 from pathlib import Path
 
 import pytest
@@ -17,11 +17,11 @@ QUICK = {
     "analysis/test_paired.py": ["*"],
     "analysis/test_sampling.py": ["*inception*"],
     "callbacks/test_every_callback.py": ["test_both_namespaces*", "test_resuming*SWAG*"],
-    "cli/test_commands.py": ["*alone_serves*", "test_other_networks*", "test_transforms*"],
+    "cli/test_commands.py": ["*alone_serves*", "test_transforms*"],
     "cli/test_doctor.py": ["test_breast_cancer*"],
     "cli/test_export.py": ["*AdaNet*", "*darknet*"],
     "cli/test_studies.py": ["test_ablate_judges*", "test_tune*bayesian*"],
-    "cli/test_wandb.py": ["*dashboard?detector*", "*dashboard?gan*"],
+    "cli/test_wandb.py": ["*dashboard?detector*"],
     "data/test_decoding.py": ["*"],
     "data/test_detection_files.py": ["*"],
     "data/test_hugging*.py": ["*"],
@@ -32,8 +32,9 @@ QUICK = {
     "networks/test_residual_networks.py": ["*timm*"],
     "optim/test_*.py": ["*"],
     "reporting/test_*.py": ["*"],
-    "runs/test_nothing_lost.py": ["test_a_remote_folder*", "*keeps_its_best*"],
-    "storage/test_*.py": ["*"],
+    "runs/test_nothing_lost.py": ["test_a_remote_folder*"],
+    "storage/test_allocation.py": ["*"],
+    "storage/test_reading.py": ["*newer_torch*", "*parser*"],
     "test_formats.py": ["*"],
     "test_windows.py": ["*"],
 }
@@ -47,7 +48,7 @@ class OnlyQuick:
 
 def is_quick(item):
     file = item.path.relative_to(TESTS).as_posix()
-    patterns = [name for files in QUICK if fnmatch(file, files) for name in QUICK[files]]
+    patterns = [name for key in QUICK if fnmatch(file, key) for name in QUICK[key]]
     return any(fnmatch(item.name, pattern) for pattern in patterns)
 
 
@@ -60,9 +61,10 @@ def requirements():
 
 
 def never_imported():
-    owners = packages_distributions()
-    used = {canonicalize_name(name) for module in sys.modules for name in owners.get(module, ())}
-    return sorted({canonicalize_name(each.name) for each in requirements()} - used)
+    def is_imported(name):
+        return any(file.parts[0].removesuffix(".py") in sys.modules for file in files(name))
+
+    return sorted({each.name for each in requirements() if not is_imported(each.name)})
 
 
 def lower_bound(specifiers):
@@ -88,8 +90,8 @@ if __name__ == "__main__":
         sys.exit(f"These are not at their lower bounds in pyproject.toml: {', '.join(raised)}.")
     if sys.argv[1:]:
         sys.exit(pytest.main(sys.argv[1:]))
-    files = [str(file) for pattern in QUICK for file in sorted(TESTS.glob(pattern))]
-    status = pytest.main([*files, "-q", "--disable-warnings"], plugins=[OnlyQuick()])
+    paths = [str(file) for pattern in QUICK for file in sorted(TESTS.glob(pattern))]
+    status = pytest.main([*paths, "-q", "--disable-warnings"], plugins=[OnlyQuick()])
     if unused := never_imported():
         print(f"No quick test imported {', '.join(unused)}. Add one to tests/oldest.py.")
     sys.exit(status)

@@ -105,6 +105,13 @@ class Reader:
         for name, value in values.items():
             if not (isinstance(name, str) and name.isidentifier()) or name.startswith("__"):
                 raise ValueError(f"{str(name)[:60]!r} is no name of an argument.")
+            if name not in declared and _is_torchs_optimizer(target):
+                # A config lists every default of its torch, which adds options that start off.
+                if value is False or value is None:
+                    continue
+                raise ValueError(
+                    f"{target.__name__} has no argument {name} in torch {torch.__version__}."
+                )
             argument = declared.get(name, Argument(home=target.__module__))
             reading = self.read(value, argument.annotation, argument.default)
             if is_known(argument.home):
@@ -209,6 +216,11 @@ class Reader:
 
 
 DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+
+
+def _is_torchs_optimizer(target: Any) -> bool:
+    is_optimizer = inspect.isclass(target) and issubclass(target, Optimizer)
+    return is_optimizer and target.__module__.startswith("torch.optim.")
 
 
 def _joined(readings: dict[Any, Reading]) -> Reading:

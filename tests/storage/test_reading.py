@@ -205,3 +205,12 @@ def test_no_description_builds_or_imports_anything_unknown(through, monkeypatch)
         assert logging.root.handlers == handlers
 
     attempt()
+
+
+def test_an_option_of_a_newer_torch_is_dropped_only_if_it_is_off():
+    def read(value):
+        return Reader(Trust.of()).arguments(torch.optim.Adam, {"lr": 0.1, "added_later": value})
+
+    assert read(False).build() == read(None).plain == {"lr": 0.1}
+    with pytest.raises(ValueError, match="Adam has no argument added_later in torch 2"):
+        read(True)
