@@ -24,8 +24,9 @@ def corners(centre: Tensor, size: Tensor) -> Tensor:
 def intersection(first: Tensor, second: Tensor) -> Tensor:
     """Return the shared areas of two sets of boxes, which broadcast against each other."""
     width, height = (
-        first[..., axis + 2].minimum(second[..., axis + 2])
-        - first[..., axis].maximum(second[..., axis])
+        first[..., axis + 2]
+        .minimum(second[..., axis + 2])
+        .sub_(first[..., axis].maximum(second[..., axis]))
         for axis in (0, 1)
     )
     return width.clamp_min_(0) * height.clamp_min_(0)
@@ -34,7 +35,7 @@ def intersection(first: Tensor, second: Tensor) -> Tensor:
 def iou(first: Tensor, second: Tensor) -> Tensor:
     """Return intersection over union, likewise."""
     shared = intersection(first, second)
-    return shared / (areas(first) + areas(second) - shared).clamp_min(1e-9)
+    return shared / (areas(first) + areas(second)).sub_(shared).clamp_min_(1e-9)
 
 
 def centred_iou(first: Tensor, second: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from lightning_tricks.layers.boxes import sizes
 from lightning_tricks.layers.detections import Boxes
 
 # Pairs of a true and a predicted box that are compared at once: within a CPU's cache, or 1 GB.
-PAIRS_ON_CPU = 2**16
+PAIRS_ON_CPU = 2**17
 PAIRS_ON_DEVICE = 2**24
 
 
@@ -65,19 +65,21 @@ class Truths(NamedTuple):
             is_near: Takes true and predicted boxes that broadcast against each other.
         """
         (rows,), counts = places_of(among)
-        chunks = [(rows, counts)]
+        if not len(rows):
+            return among.new_zeros(predicted.shape[:2])
+        # A box without area is near nothing.
+        boxes = self.boxes[rows] * counts[:, None]
+        chunks = [(boxes, self.images[rows])]
         if not torch.compiler.is_compiling():
             pairs = PAIRS_ON_CPU if predicted.is_cpu else PAIRS_ON_DEVICE
             length = max(1, pairs // predicted.shape[1])
-            chunks = list(zip(rows.split(length), counts.split(length), strict=True))
+            chunks = list(zip(*(part.split(length) for part in chunks[0]), strict=True))
         # With each coordinate in a plane of its own, the arithmetic is vectorised.
         planes = predicted.permute(2, 0, 1).contiguous()
         hits = predicted.new_zeros(predicted.shape[:2])
-        for chunk, counted in chunks:
-            images = self.images[chunk]
+        for true, images in chunks:
             others = planes.index_select(1, images).permute(1, 2, 0)
-            found = is_near(self.boxes[chunk, None], others) & counted[:, None]
-            hits.index_add_(0, images, found.to(hits.dtype))
+            hits.index_add_(0, images, is_near(true[:, None], others).to(hits.dtype))
         return hits > 0
 
 

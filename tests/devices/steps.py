@@ -45,6 +45,7 @@ TASKS = {
     "Classifier, mixing and class weights": task(
         tasks.Classifier, nf_resnet, mixup=1.0, cutmix=1.0, class_weights=[1.0, 2.0, 3.0]
     ),
+    "MultiLabelClassifier": task(tasks.MultiLabelClassifier, mlp),
     "AdaNetClassifier": task(tasks.AdaNetClassifier, partial(networks.AdaNet, 8, CLASSES, 1)),
     "ImportanceClassifier": task(tasks.ImportanceClassifier, mlp),
     "HashedClassifier": task(

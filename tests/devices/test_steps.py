@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from lightning_tricks import tasks
 from lightning_tricks.callbacks import EMA, SWA, GradientClipping
 from lightning_tricks.data import ImageData
 from lightning_tricks.layers import StandardizedConv2d
@@ -18,6 +19,10 @@ from tests.tasks import detectors
 
 # The number of triplets and the sizes of hash buckets depend on the data.
 WAITING_ONCE = {"MetricLearner", "HashedClassifier"}
+
+
+def test_no_task_is_left_out():
+    assert set(tasks.__all__) <= steps.TASKS.keys()
 
 
 @pytest.mark.parametrize("name", steps.TASKS)
