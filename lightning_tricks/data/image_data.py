@@ -296,10 +296,11 @@ class ImageData(SplitData):
         known["channels"] = known.get("channels") or usual_channels(train)
         known["size"] = known["size"] if "size" in known else usual_size(train)
         known["levels"] = known.get("levels") or levels_of(train)
-        statistics = self._measure(train, known["channels"], known["size"], known["levels"])
         if train.store and train.store.normalisation:
-            statistics = dict(zip(("mean", "std"), train.store.normalisation, strict=True))
-        return statistics | known
+            known = dict(zip(("mean", "std"), train.store.normalisation, strict=True)) | known
+        if "mean" in known and "std" in known:
+            return known
+        return self._measure(train, known["channels"], known["size"], known["levels"]) | known
 
     @cached_property
     def format(self) -> ImageFormat:

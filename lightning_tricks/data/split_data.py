@@ -200,6 +200,11 @@ class SplitData(Described, LightningDataModule):
                 f"The run trained on all {part.left_out:,} image(s) of this {name} split, so none "
                 f"is left to score: {self._cause()}. Undo that, or give it images that are new."
             )
+        if name == "val" and self.settings.validates("val" in self.listing):
+            raise ValueError(
+                f"{self.root} has no val split, and no image to spare for one: each class keeps a "
+                "training image, and copies of an image share a side. Add different images."
+            )
         remedy = self.TEST_REMEDY if name == "test" else "set val_fraction"
         raise ValueError(f"{self.root} has no {name} split. Add one, or {remedy}.")
 

@@ -351,3 +351,19 @@ def test_what_our_commands_drew_is_no_class():
     images("cat", ["c1.jpg.boxes"])
     save_figure(Figure((1, 1)), Path("set/plots/curves.png"))
     assert read() == {"train": pets(".", True)}
+
+
+def test_an_empty_held_out_file_beside_class_folders_stops():
+    class_folders(".")
+    write("val.txt", "")
+    with pytest.raises(ValueError, match=r"val\.txt should hold the val split.*`folders`"):
+        read()
+    assert read(labels="folders") == {"train": pets(".", True)}
+
+
+def test_copies_of_one_image_are_named_as_the_reason_for_no_validation():
+    for name in "ab":
+        images(name, ["0"])
+        Path(f"set/{name}/1.jpg").write_bytes(Path(f"set/{name}/0.jpg").read_bytes())
+    with pytest.raises(ValueError, match="copies of an image share a side"):
+        ImageData("set").val_dataloader()

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -107,6 +107,16 @@ class LabelFiles:
     def _is_likely(self, path: str) -> bool:
         return bool(self._split_of(path) or re.search(LABELS_WORD, Path(path).name.lower()))
 
+    def refuse_empty(self, paths: list[str], splits: Collection[str]) -> None:
+        """Raise if a file that is named after one of these splits has no lines."""
+        for path in paths:
+            if (
+                self._split_of(path) in splits
+                and Path(path).is_file()
+                and not Path(path).stat().st_size
+            ):
+                self._refuse_empty_held_out(path)
+
     def _refuse_empty_held_out(self, path: str) -> None:
         split = self._split_of(path)
         rest = SPLIT_WORD.sub("", Path(path).stem.lower())
@@ -119,7 +129,7 @@ class LabelFiles:
             return
         raise ValueError(
             f"{path} should hold the {split} split, but names none of the images. Fill it, or "
-            "name the files to read with `labels`."
+            "set `labels` to the files to read, or to `folders`."
         )
 
     def chosen(self) -> list[LabelFile]:

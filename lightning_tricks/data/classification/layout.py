@@ -159,6 +159,8 @@ class Layout:
         paths = self.files.paths(self.root, outside=classes)
         files = self.files.discovered(paths, needed=False)
         is_known = [class_name(folder) for folder in classes] == list(self.options.known_classes)
+        if not is_known:
+            self.files.refuse_empty(paths, set(HELD_OUT) - self.folders.keys())
         if files and not is_known:
             # Before the folders are judged, since the file may be what explains them.
             listed = _as_they_lie(classes)
