@@ -29,6 +29,7 @@ from lightning_tricks.reporting.publish import is_publishing
 from lightning_tricks.tasks.classification_evaluation import ClassificationScores, require_one_label
 from lightning_tricks.tasks.exports import classifier_export
 from lightning_tricks.tasks.prediction_writers import ClassWriter, Freezing, MultiLabelWriter
+from lightning_tricks.tasks.step_parts import step_part
 from lightning_tricks.tasks.task import KNOWN_NETWORKS, Interval, Task
 
 PREPROCESSING_IMAGES, MAX_KEPT_VALUES = 4096, 2**25
@@ -209,6 +210,7 @@ class Classifier(Task):
             )
         return weights
 
+    @step_part
     def score_targets(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         require_one_label(labels)
         weights = self.loss_weights(logits)

@@ -11,6 +11,7 @@ from torchmetrics.functional.classification import binary_average_precision
 
 from lightning_tricks.core.ranks import EvaluatedRows
 from lightning_tricks.tasks.classifier import Classifier
+from lightning_tricks.tasks.step_parts import step_part
 
 
 def as_targets(labels: Tensor, logits: Tensor) -> Tensor:
@@ -74,6 +75,7 @@ class MultiLabelClassifier(Classifier):
         total = len(self.trainer.train_dataloader.dataset)  # type: ignore[union-attr]
         return [max(1, total - count) / max(1, count) for count in counts]
 
+    @step_part
     def score_targets(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         targets = as_targets(labels, logits)
         smoothed = targets + self.label_smoothing * (0.5 - targets)
