@@ -56,8 +56,8 @@ def report(
     parts = ["# Hardware check", machine]
     if not has_accelerator:
         parts.append(
-            "**No accelerator was found.** Everything ran on the CPU at toy sizes, to show that it "
-            "runs. The goals are for accelerators, so no figure gets a verdict."
+            "**No accelerator was found.** A few tests and toy sizes ran on the CPU, as a trial. "
+            "The goals are for accelerators, so no figure gets a verdict."
         )
     outcomes = [[each.name, f"{each.seconds:.0f}", each.problem or "passed"] for each in stages]
     parts.append(markdown_table([["stage", "seconds", "outcome"], *outcomes]))

@@ -27,6 +27,8 @@ REPOSITORY = Path(__file__).parents[1]
 TESTS_SHARE = 0.55
 # For starting, ending a stage and writing the report.
 SPARE_SECONDS = 15
+# A CPU only shows that each kind of test runs.
+TRIAL_TESTS = "classifier or EMA"
 LOG_CHARACTERS = 20_000
 
 
@@ -76,10 +78,13 @@ def main() -> None:
     parser.add_argument("--biggan", type=Path, help="a checkout of the authors' BigGAN-PyTorch")
     options = parser.parse_args()
     budget = 60 * options.minutes - SPARE_SECONDS
-    deadline = time.monotonic() + budget
+    spent_importing = time.time() - psutil.Process().create_time()
+    deadline = time.monotonic() + budget - spent_importing
     device = best_device()
 
     tests = ["-m", "pytest", "tests/hardware", "-q", "--tb=short", "--disable-warnings"]
+    if device.type == "cpu":
+        tests += ["-k", TRIAL_TESTS]
     stages = [run_stage("tests", [*tests, "--show-capture=no"], TESTS_SHARE * budget)]
     # Inference compiles, which takes the longest.
     comparisons: dict[str, list[str]] = {"training": [], "callbacks": [], "inference": []}
