@@ -16,7 +16,7 @@ class WeightedSum(RecordedModule):
         self.weights = dict(weights or {})
 
     def forward(self, terms: Mapping[str, Tensor]) -> Tensor:
-        if unknown := self.weights.keys() - terms.keys():
+        if unknown := [name for name in self.weights if name not in terms]:
             raise ValueError(
                 f"There are weights for {sorted(unknown)}, but the terms are {[*terms]}."
             )

@@ -39,7 +39,7 @@ def local_losses(
             with torch.no_grad():
                 below, above = outputs[index : index + 2]
                 target = difference_target(below, above, target, inverses[index - 1])
-    for below, layer, inverse in zip(outputs[1:], hidden[1:], inverses, strict=False):
+    for below, layer, inverse in zip(outputs[1:-1], hidden[1:], inverses, strict=True):
         with torch.no_grad():
             above = layer(noisy := below + noise * torch.randn_like(below))
         losses.append(_squared_distance(inverse(above), noisy))
