@@ -20,6 +20,7 @@ from lightning_tricks.callbacks.monitors.spectral_monitor import SpectralMonitor
 from lightning_tricks.callbacks.natural_gradient import NaturalGradient
 from lightning_tricks.callbacks.orthogonal import OrthogonalRegularization
 from lightning_tricks.callbacks.penalties import MaxNorm, WeightPenalty, WeightStandardization
+from lightning_tricks.callbacks.scaled_rate import ScaledRate
 
 __all__ = [
     "EMA",
@@ -38,6 +39,7 @@ __all__ = [
     "NaturalGradient",
     "OrthogonalRegularization",
     "SampleGrid",
+    "ScaledRate",
     "SideBySide",
     "SignalPropagationPlot",
     "SnapshotEnsemble",

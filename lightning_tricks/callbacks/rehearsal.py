@@ -67,7 +67,8 @@ def quiet_trainer(pl_module: LightningModule, precision: Any, **options: Any) ->
     older = isinstance(pl_module, pytorch_lightning.LightningModule)
     namespace: Any = pytorch_lightning if older else lightning.pytorch
     device = pl_module.device
-    return namespace.Trainer(
+    wanted = list(options.get("callbacks", ()))
+    trainer = namespace.Trainer(
         accelerator=device.type,
         devices=1 if device.index is None else [device.index],
         precision=precision,
@@ -78,6 +79,9 @@ def quiet_trainer(pl_module: LightningModule, precision: Any, **options: Any) ->
         num_sanity_val_steps=0,
         **options,
     )
+    # Installed packages may have added theirs, through Lightning's entry points.
+    trainer.callbacks = wanted
+    return trainer
 
 
 def without_own_callbacks(pl_module: LightningModule) -> AbstractContextManager[None]:
