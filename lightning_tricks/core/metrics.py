@@ -27,6 +27,11 @@ HIGHER_IS_BETTER = {
     *("acc", "accuracy", "precision", "recall", "f1", "auc", "auroc", "auprc", "ap", "map", "mcc"),
     *("iou", "miou", "dice", "jaccard", "r2", "psnr", "ssim", "bleu", "rouge", "ndcg", "reward"),
 }
+#: Beside one of these, no word tells the direction: think of `neg_mse` or `accuracy_drop`.
+REVERSING = {
+    *("neg", "negative", "minus", "inv", "inverse", "drop", "gap", "gain", "delta", "diff"),
+    *("reduction", "improvement", "decrease", "increase"),
+}
 VALIDATION_WORDS = {"val", "valid", "validation", "eval", "dev"}
 
 
@@ -62,6 +67,8 @@ def direction(name: str, module: nn.Module | None = None) -> str | None:
         if higher is not None and words(path) - VALIDATION_WORDS == words(name) - VALIDATION_WORDS:
             return "max" if higher else "min"
     found = words(name)
+    if found & REVERSING:
+        return None
     if "loss" in found:
         return "min"
     lower = bool(found & LOWER_IS_BETTER)
@@ -90,12 +97,16 @@ def choose_metric(
         raise ValueError(f"mode must be min or max, not {mode!r}")
     metric = metric or (monitor[0] if monitor else _only_candidate(logged))
     if metric is None:
-        raise ValueError(f"Choose what to judge by with --metric, from {[*logged]}.")
+        raise ValueError(
+            f"Choose what to judge by with --metric (metric= in Python), from {[*logged]}."
+        )
     if monitor and monitor[0] == metric:
         mode = mode or monitor[1]
     mode = mode or direction(metric, module)
     if mode is None:
-        raise ValueError(f"Is more of {metric} better? Say so with --mode max or --mode min.")
+        raise ValueError(
+            f"Is more of {metric} better? Say so with --mode max or --mode min (mode= in Python)."
+        )
     return metric, mode
 
 
