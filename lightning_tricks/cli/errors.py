@@ -1,13 +1,11 @@
 """Telling a user's mistake, which gets a message, from a bug in code, which keeps its traceback."""
 
-import site
-import sysconfig
 import traceback
 from collections.abc import Collection
-from functools import cache
 from pathlib import Path
 
-PACKAGE = Path(__file__).resolve().parents[1]
+from lightning_tricks.core.libraries import is_installed
+
 LIBRARIES = {"lightning", "lightning_tricks", "pytorch_lightning", "timm", "torch", "torchvision"}
 
 
@@ -19,18 +17,8 @@ def chain(error: BaseException) -> list[BaseException]:
     return errors
 
 
-@cache
-def _library_folders() -> list[Path]:
-    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    return [PACKAGE, *(Path(folder).resolve() for folder in folders)]
-
-
 def _is_library_file(name: str) -> bool:
-    path = Path(name)
-    is_installed = {"site-packages", "dist-packages"} & set(path.parts)
-    if is_installed or not path.is_file():
-        return True
-    return any(path.resolve().is_relative_to(folder) for folder in _library_folders())
+    return is_installed(name) or not Path(name).is_file()
 
 
 def raised_in_users_code(error: BaseException, named: Collection[str]) -> BaseException | None:
@@ -40,6 +28,9 @@ def raised_in_users_code(error: BaseException, named: Collection[str]) -> BaseEx
     """
     packages = {name.partition(".")[0] for name in named} - LIBRARIES
     for cause in chain(error):
+        # An error of a worker names the files that it passed through there.
+        if not all(map(_is_library_file, getattr(cause.__cause__, "remote_files", ()))):
+            return cause
         for frame, _ in traceback.walk_tb(cause.__traceback__):
             package = str(frame.f_globals.get("__name__")).partition(".")[0]
             if package in packages or not _is_library_file(frame.f_code.co_filename):

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -30,11 +30,20 @@ def set_rng_state(state: RandomState, device: torch.device) -> None:
         torch.get_device_module(device).set_rng_state(state[device.type].cpu().clone(), device)
 
 
+@cache
+def _has_accelerator() -> bool:
+    return torch.accelerator.is_available()
+
+
 def seed_generators(seed: int) -> None:
     """Seed Python, NumPy and torch. Unlike `seed_everything`, this prints and exports nothing."""
     random.seed(seed)
     np.random.seed(seed)
-    torch.manual_seed(seed)
+    if _has_accelerator():
+        torch.manual_seed(seed)
+    else:
+        # The other call takes a millisecond, to note the seed for devices that may come later.
+        torch.default_generator.manual_seed(seed)
 
 
 @contextmanager
