@@ -4,12 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lightning_tricks.experiments.ablate.study import ablate
     from lightning_tricks.experiments.compare.study import compare
     from lightning_tricks.runs.run import Run
 
-__all__ = ["Run", "compare"]
+__all__ = ["Run", "ablate", "compare"]
 
-_HOMES = {"Run": "runs.run", "compare": "experiments.compare.study"}
+_HOMES = {
+    "Run": "runs.run",
+    "ablate": "experiments.ablate.study",
+    "compare": "experiments.compare.study",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,5 @@
 # Stop after three validations without a better accuracy.
+# For: nf_resnet/digits
 trainer:
   callbacks+:
     - class_path: lightning.pytorch.callbacks.EarlyStopping

@@ -5,7 +5,6 @@ from lightning_tricks.analysis.average_precision import average_precision
 from lightning_tricks.analysis.gates import calibrate_gates, count_flops
 from lightning_tricks.analysis.geometry import WeightPath, sharpness
 from lightning_tricks.analysis.initialization import initialize, rescale
-from lightning_tricks.analysis.paired import paired_difference
 from lightning_tricks.analysis.probing import linear_probe
 from lightning_tricks.analysis.sample_quality import quality_scores
 from lightning_tricks.analysis.sampling import Sampler, seeded_noise
@@ -25,7 +24,6 @@ __all__ = [
     "initialize",
     "inspect_units",
     "linear_probe",
-    "paired_difference",
     "plot_signals",
     "quality_scores",
     "rescale",

@@ -1,5 +1,6 @@
 """The `lightning-tricks` command. Nothing heavy is imported before a subcommand needs it."""
 
+import io
 import os
 import signal
 import sys
@@ -22,9 +23,12 @@ COMMANDS = {
     "predict": (TRAINER, "write a checkpoint's answers for --input images to --output"),
     "sample": ("sample", "draw images, interpolations or a truncation sweep from a GAN"),
     "export": ("export", "write safetensors, ONNX or Darknet weights"),
-    "doctor": ("studies", "check a config's data, initialisation and rate in about a minute"),
-    "ablate": ("studies", "run a base config and its variants on the same seeds: did it help?"),
-    "tune": ("studies", "search over the keys of a config"),
+    "doctor": ("doctor", "check a config's data, initialisation and rate in about a minute"),
+    "ablate": (
+        "ablate",
+        "run a script or a config, and its variants, on the same seeds: did it help?",
+    ),
+    "tune": ("tune", "search over the settings of a config or a script"),
     "compare": ("run_commands", "score the raw weights, averages and ensembles of runs"),
     "robustness": ("run_commands", "score runs under the fast gradient sign attack"),
     "probe": ("run_commands", "score a linear classifier on the layers of runs"),
@@ -33,7 +37,12 @@ COMMANDS = {
     "dashboard": ("dashboard", "build a W&B workspace for a task"),
 }
 # The extra that brings each optional package.
-EXTRAS = {"optuna": "tune", "tensorly": "decompose", "wandb_workspaces": "dashboard"}
+EXTRAS = {
+    "optuna": "tune",
+    "tensorly": "decompose",
+    "wandb_workspaces": "dashboard",
+    "submitit": "cluster",
+}
 EXTRAS |= dict.fromkeys(("onnx", "onnxscript", "onnxruntime"), "onnx")
 TRACEBACK_VARIABLE = "LIGHTNING_TRICKS_TRACEBACK"
 
@@ -77,6 +86,10 @@ def _run(command: str, args: Sequence[str], started: float, named: list[str]) ->
         getattr(import_module(f"{__name__}.{module}"), command)(*arguments)
     except MisconfigurationException as error:
         raise ValueError(error) from error
+    except RuntimeError as error:
+        if not str(error).startswith("Early stopping conditioned on metric"):
+            raise
+        raise ValueError(error) from None
     except ModuleNotFoundError as error:
         if error.name not in EXTRAS:
             raise
@@ -88,6 +101,9 @@ def _run(command: str, args: Sequence[str], started: float, named: list[str]) ->
 def main(args: Sequence[str] | None = None) -> None:
     """Run one command. A user's mistake ends in a short message and exit status 1."""
     started = time.time()
+    # A pipe on Windows is in cp1252, which lacks letters that help texts and class names have.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     command, *rest = (sys.argv[1:] if args is None else args) or ["--help"]
     if command in ("-h", "--help"):
         print(usage())
@@ -104,14 +120,16 @@ def main(args: Sequence[str] | None = None) -> None:
             raise bug from bug.__cause__
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
-        _stopped_by(signal.SIGINT)
+        _stopped_by(signal.SIGINT, command)
     except SystemExit as stop:
         # Lightning ends with status 0, as if the work were done.
-        if type(stop).__name__ == "SIGTERMException":
-            _stopped_by(signal.SIGTERM)
+        if type(stop).__name__ == "SIGTERMException" or stop.code == 128 + signal.SIGTERM:
+            _stopped_by(signal.SIGTERM, command)
         raise
 
 
-def _stopped_by(number: signal.Signals) -> NoReturn:
-    print(f"Stopped by {number.name}. A fit goes on with --ckpt_path RUN.", file=sys.stderr)
+def _stopped_by(number: signal.Signals, command: str) -> NoReturn:
+    is_study = command in ("ablate", "tune")
+    remedy = "Repeat the command to go on." if is_study else "A fit goes on with --ckpt_path RUN."
+    print(f"Stopped by {number.name}. {remedy}", file=sys.stderr)
     sys.exit(128 + number)

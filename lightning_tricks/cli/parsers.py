@@ -1,5 +1,6 @@
 """The arguments of the commands that are not LightningCLI's. Nothing here imports torch."""
 
+import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -48,15 +49,39 @@ def doctor(add: Add) -> None:
     """It has only the flags of `fit`."""
 
 
-def ablate(add: Add) -> None:
-    kinds = "an overlay, KEY=VALUE, or several of them joined by ' + '"
-    add("--variant", action="extend", nargs="+", required=True, help=kinds)
-    add("--seeds", type=int, default=5, help=DEFAULT)
-    add("--output", type=output_path(".json"), help="default: in the study's folder")
+def duration(text: str) -> float:
+    match = re.fullmatch(r"(\d*\.?\d+)([smhd]?)", text)
+    if not match:
+        raise ArgumentTypeError(f"write seconds, or such as 90s, 30m, 2h or 1d, not {text}")
+    return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+
+
+def _studied(add: Add) -> None:
     _judged(add)
+    add("--weights", choices=("best", "last"), help="which to judge; default: what a run ships")
+    add("--folder", type=path, help="where the runs are kept; default: below runs/")
+
+
+def ablate(add: Add) -> None:
+    add("--script", help='your own, in place of a config: "train.py --seed {seed}"')
+    kinds = (
+        "an overlay, a callback such as 'EMA(0.99)', KEY=VALUE or a script's arguments, or several "
+        "of them joined by ' + '; default: the tricks that suit the module"
+    )
+    add("--variant", action="extend", nargs="+", default=[], help=kinds)
+    add("--margin", type=float, help="the smallest gain that matters; default: the base's spread")
+    add("--seeds", type=int, help="fixes their number; default: until each variant is settled")
+    add("--max_seeds", type=int, help="the budget of seeds; default: 20")
+    add("--max_time", type=duration, help="after which no run starts, such as 30m or 2h")
+    add("--workers", type=count, default=1, help=f"runs side by side; {DEFAULT}")
+    add("--slurm", nargs="*", metavar="KEY=VALUE", help="submit the runs, with options of sbatch")
+    add("--same_samples", action="store_true", help="variants differ only in preprocessing")
+    add("--output", type=output_path(".json"), help="default: in the study's folder")
+    _studied(add)
 
 
 def tune(add: Add) -> None:
+    add("--script", help='your own, with a place for each KEY: "train.py --lr {lr}"')
     add(
         "--search",
         action="extend",
@@ -70,7 +95,7 @@ def tune(add: Add) -> None:
     )
     add("--no_pruning", action="store_true", help="let every trial run to its end")
     add("--output", type=output_path(".yaml", ".yml"), help="default: in the study's folder")
-    _judged(add)
+    _studied(add)
 
 
 def compare(add: Add) -> None:
@@ -168,6 +193,11 @@ def parse(command: str, description: str, args: Sequence[str]) -> Namespace:
     ]
     if not is_study:
         return parser.parse_args(args)
+    # A script's variant may look like a flag of ours: `--variant --lr=0.1`.
+    args = [
+        f" {arg}" if before == "--variant" and arg.startswith("-") else arg
+        for before, arg in zip(["", *args], args, strict=False)
+    ]
     options, others = parser.parse_known_args(args)
     options.fit_args = others
     return options

@@ -4,11 +4,13 @@ import copy
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from lightning.pytorch import Callback
 
 from lightning_tricks.cli.arguments import flag_values, with_config_paths
 from lightning_tricks.cli.config_parser import ConfigParser
+from lightning_tricks.cli.process import prepare_process
 from lightning_tricks.cli.requests import Request, run_name
 from lightning_tricks.core.namespaces import LIGHTNING_PACKAGES
 from lightning_tricks.experiments.outcomes import Built
@@ -27,7 +29,7 @@ class ConfigRunner:
     def __init__(self, args: Sequence[str]) -> None:
         self.args = with_config_paths(args)
         if not self.args:
-            raise ValueError("Name what to run with --config.")
+            raise ValueError("Name what to run, with --config.")
         if flag_values(self.args, "--ckpt_path"):
             raise ValueError("This command starts its own runs, so leave out --ckpt_path.")
         self.name = run_name(self.args)
@@ -35,6 +37,9 @@ class ConfigRunner:
         self.cache = DataCache()
         for package in LIGHTNING_PACKAGES:
             logging.getLogger(package).setLevel(logging.WARNING)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _in_new_process, (self.args,)
 
     def resolve(self, overlay: Sequence[str] = ()) -> Config:
         args = ["--seed_everything=0", *self.args, *with_config_paths(overlay)]
@@ -50,7 +55,9 @@ class ConfigRunner:
             trainer["devices"] = 1
         devices = trainer["devices"]
         if (len(devices) if isinstance(devices, list) else devices) not in (1, "1"):
-            raise ValueError("This command runs on one device. Set --trainer.devices 1.")
+            raise ValueError(
+                "Each run takes one device. Set --trainer.devices 1; ablate has --workers."
+            )
         return config
 
     def build(self, config: Config) -> Built:
@@ -59,14 +66,24 @@ class ConfigRunner:
         launch = request.launch(self.cache)
         return Built(launch.model, launch.data, launch.trainer_options())
 
-    def fit(self, config: Config, folder: Path, callbacks: Sequence[Callback]) -> None:
+    def callbacks(self, descriptions: list[Config]) -> list[Callback]:
+        return self.parser.trainer_options({"callbacks": descriptions})["callbacks"]
+
+    def fit(
+        self, config: Config, folder: Path, callbacks: Sequence[Callback], resumed: Path | None
+    ) -> None:
         request = Request(self.parser, copy.deepcopy(config))
         request.config["trainer"] |= QUIET
         run = RunFolder(folder)
-        if run.last.exists():
+        if resumed:
             # The folder is named after this very config, which is the user's own.
-            request.checkpoint = Checkpoint.read(run.last)
+            request.checkpoint = Checkpoint.read(resumed)
             request.trust = Trust.of(names=names_in(config))
         launch = request.launch(self.cache)
         with launch.trainer(run, callbacks) as trainer:
             launch.fit(trainer)
+
+
+def _in_new_process(args: Sequence[str]) -> ConfigRunner:
+    prepare_process()
+    return ConfigRunner(args)

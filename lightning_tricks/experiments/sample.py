@@ -20,10 +20,9 @@ from lightning_tricks.core.hardware import AUTOCAST, autocast, best_device, fast
 from lightning_tricks.core.pixels import to_bytes
 from lightning_tricks.core.progress import progress
 from lightning_tricks.deploy import freeze
-from lightning_tricks.deploy.biggan_files import is_biggan, load_biggan
+from lightning_tricks.deploy.biggan_files import is_bare_weights, load_biggan
 from lightning_tricks.runs.run import Run
 from lightning_tricks.storage.files import file_name, replacing
-from lightning_tricks.storage.weight_files import read_weights
 
 
 class SavedGenerator:
@@ -39,7 +38,7 @@ class SavedGenerator:
         self.model: Any = None
         self.data: Any = None
         self.dtype = fastest_dtype(self.device)
-        if not path.is_dir() and is_biggan(read_weights(path)):
+        if is_bare_weights(path):
             self.sampler = Sampler.of(load_biggan(path).to(self.device))
         else:
             run = Run.open(path, root=root)

@@ -1,15 +1,12 @@
-"""Searching over the keys of a config, on Optuna."""
+"""Searching over settings, on Optuna."""
 
-import hashlib
 import itertools
-import json
 import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import optuna
-import yaml
 from lightning.pytorch import LightningModule, Trainer
 from optuna.distributions import (
     BaseDistribution,
@@ -17,19 +14,12 @@ from optuna.distributions import (
     FloatDistribution,
     IntDistribution,
 )
-from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from lightning_tricks.callbacks.base import Stateful
-from lightning_tricks.experiments.outcomes import (
-    Config,
-    Runner,
-    fingerprint,
-    forget_files,
-    judged_metric,
-    run_once,
-    study_folder,
-)
+from lightning_tricks.experiments.engine.digests import digest
+from lightning_tricks.experiments.engine.trainings import Trainings
 from lightning_tricks.storage.paths import is_remote
 
 SAMPLERS: dict[str, Callable[[int], optuna.samplers.BaseSampler]] = {
@@ -43,10 +33,12 @@ GRID_POINTS, MAX_GRID = 5, 100_000
 Space = dict[str, BaseDistribution]
 
 
-def parse_space(specs: Sequence[str]) -> Space:
+def parse_space(specs: Sequence[str], takes_fractions: Callable[[str, float], bool]) -> Space:
     """Read `key=a,b,c`, `key=low..high` and `key=log:low..high`. Choices stay text for the parser.
 
-    >>> parse_space(["model.mixup=0,0.2"])
+    A range with whole ends is of whole numbers only if its key takes no others.
+
+    >>> parse_space(["model.mixup=0,0.2"], lambda key, example: True)
     {'model.mixup': CategoricalDistribution(choices=('0', '0.2'))}
     """
     space: Space = {}
@@ -58,6 +50,11 @@ def parse_space(specs: Sequence[str]) -> Space:
             if match := RANGE.fullmatch(values):
                 ends, log = match.groups()[1:], bool(match[1])
                 whole = all(end.lstrip("-").isdecimal() for end in ends)
+                whole = whole and not takes_fractions(key, float(ends[0]) + 0.5)
+                if whole and int(ends[1]) - int(ends[0]) == 1:
+                    raise ValueError(
+                        f"write {','.join(ends)} for these two, or {ends[0]}.0..{ends[1]}.0"
+                    )
                 kind: Any = (IntDistribution, int) if whole else (FloatDistribution, float)
                 space[key] = kind[0](*map(kind[1], ends), log=log)
             elif key and len(choices) > 1 and all(choices):
@@ -90,15 +87,15 @@ def _grid(space: Space) -> list[dict[str, Any]]:
 class Pruning(Stateful):
     """Stops a trial whose validation falls behind the median of the earlier ones."""
 
-    def __init__(self, trial: optuna.Trial, metric: str, sign: int) -> None:
-        self.trial, self.metric, self.sign, self.validations = trial, metric, sign, 0
+    def __init__(self, trial: optuna.Trial, metric: str) -> None:
+        self.trial = trial
+        self.metric = metric
+        self.validations = 0
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking and self.metric in trainer.callback_metrics:
             self.validations += 1
-            self.trial.report(
-                self.sign * float(trainer.callback_metrics[self.metric]), self.validations
-            )
+            self.trial.report(float(trainer.callback_metrics[self.metric]), self.validations)
             if self.trial.should_prune() and not trainer.should_stop:
                 raise optuna.TrialPruned
 
@@ -110,41 +107,56 @@ class Pruning(Stateful):
 
 
 class Search:
-    """A study whose journal is named after its base config and its space, and so resumes.
+    """A study whose journal is named after its first run and its space, and so resumes.
 
-    The base config is run first, both to learn its metric and to have something to beat.
+    That run gives the metric. It is the base's or, for a script, that of the first values.
+
+    Attributes:
+        base_value: What there is to beat, if there is a base.
     """
 
     def __init__(
-        self, runner: Runner, space: Space, sampler: str, metric: str | None, mode: str | None
+        self, trainings: Trainings, space: Space, sampler: str, tell: Callable[[str], None]
     ) -> None:
-        forget_files()
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self.runner, self.space, self.sampler = runner, space, sampler
-        for key, kind in space.items():
-            for value in getattr(kind, "choices", None) or (kind.low, kind.high):  # type: ignore[attr-defined]
-                self.config({key: value})
-        base = self.config({})
-        self.folder = study_folder(runner, base, "tune")
-        if is_remote(self.folder):
+        self.trainings = trainings
+        self.subject = trainings.subject
+        self.space = space
+        self.sampler = sampler
+        self.tell = tell
+        store = trainings.store
+        if store is None or is_remote(store.folder):
             raise ValueError("A search appends to its journal, so default_root_dir must be local.")
-        outcome, _ = run_once(runner, base, self.folder)
-        self.metric, self.mode = judged_metric(outcome, metric, mode)
-        self.base_value, self.sign = outcome.value(self.metric), 1 if self.mode == "max" else -1
-        identity = json.dumps([fingerprint(base), repr(space), sampler, self.metric, self.mode])
-        name = hashlib.sha256(identity.encode()).hexdigest()[:12]
-        storage = JournalStorage(JournalFileBackend(str(self.folder / f"journal_{name}.log")))
+        for key, kind in space.items():
+            for value in _ends(kind):
+                self.subject.with_settings({key: value})
+            if isinstance(kind, IntDistribution):
+                tell(f"{key} takes whole numbers from {kind.low} to {kind.high}.")
+        first = trainings.base
+        if not self.subject.has_base:
+            first = self.subject.with_settings({key: _ends(kind)[0] for key, kind in space.items()})
+        outcome = trainings.alone(first, self.subject.first_seed)
+        if not trainings.is_judged:
+            raise FloatingPointError(
+                f"The first run diverged: {first.name}. Start from a lower rate."
+            )
+        value = trainings.value(first, self.subject.first_seed)
+        self.base_value = value if self.subject.has_base else None
+        # With other code or data the first run is made again, and the old trials do not count.
+        decisive = trainings.key(first), outcome.folder, trainings.metric, trainings.mode
+        name = digest((decisive, repr(space), sampler))
+        journal = str(store.folder / f"journal_{name}.log")
+        # The default lock is a symbolic link, which Windows does not grant to everyone.
+        storage = JournalStorage(JournalFileBackend(journal, JournalFileOpenLock(journal)))
+        direction = "maximize" if trainings.mode == "max" else "minimize"
         self.study = optuna.create_study(
-            storage=storage, study_name=name, direction="maximize", load_if_exists=True
+            storage=storage, study_name=name, direction=direction, load_if_exists=True
         )
-
-    def config(self, values: dict[str, Any]) -> Config:
-        return self.runner.resolve([f"--{key}={value}" for key, value in values.items()])
 
     def finished(self) -> list[FrozenTrial]:
         return self.study.get_trials(False, (TrialState.COMPLETE, TrialState.PRUNED))
 
-    def run(self, trials: int | None, prune: bool, tell: Callable[[str], None] = print) -> None:
+    def run(self, trials: int | None, prune: bool) -> None:
         """Go on until so many trials have ended; by default 20, or the whole grid."""
         study = self.study
         for trial in study.get_trials(False, (TrialState.RUNNING,)):
@@ -155,33 +167,49 @@ class Search:
             trials = min(trials or len(grid), len(grid))
             for point in grid[:trials]:
                 study.enqueue_trial(point, skip_if_exists=True)
+        trials = trials or 20
         # A sampler that began again with its first seed would repeat its first trials.
         study.sampler = SAMPLERS[self.sampler](len(study.trials))
         study.pruner = optuna.pruners.MedianPruner(4, 2) if prune else optuna.pruners.NopPruner()
-        while (number := len(self.finished()) + 1) <= (trials := trials or 20):
-            tell(f"[{number}/{trials}] {self._try(study.ask(self.space))}")
+        while (number := len(self.finished()) + 1) <= trials:
+            self.tell(f"[{number}/{trials}] {self._try(study.ask(self.space))}")
 
     def _try(self, trial: optuna.Trial) -> str:
         settings = " ".join(
             f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in trial.params.items()
         )
-        pruning = Pruning(trial, self.metric, self.sign)
+        trainings = self.trainings
+        variant = self.subject.with_settings(trial.params)
+        seed = self.subject.first_seed
+        observers = [] if self.subject.is_own_process else [Pruning(trial, trainings.metric or "")]
         try:
-            outcome, _ = run_once(self.runner, self.config(trial.params), self.folder, [pruning])
+            trainings.alone(variant, seed, observers)
         except optuna.TrialPruned:
             self.study.tell(trial, state=TrialState.PRUNED)
             return f"{settings}: pruned"
-        value = outcome.value(self.metric)
-        lost = outcome.diverged or not math.isfinite(value)
-        self.study.tell(trial, -math.inf if lost else self.sign * value)
-        return f"{settings}: {'diverged' if lost else f'{value:.4g}'}"
+        value = trainings.value(variant, seed)
+        if math.isfinite(value):
+            self.study.tell(trial, value)
+            return f"{settings}: {value:.4g}"
+        self.study.tell(trial, -math.inf if trainings.mode == "max" else math.inf)
+        return f"{settings}: diverged"
 
     def best(self) -> tuple[dict[str, Any], float]:
         """Return the best trial's settings and score."""
-        trial = self.study.best_trial
-        if trial.value is None or not math.isfinite(trial.value):
+        best = self.study.best_trial
+        if best.value is None or not math.isfinite(best.value):
             raise FloatingPointError("Every trial diverged. Search lower learning rates.")
-        return trial.params, self.sign * trial.value
+        complete = self.study.get_trials(False, (TrialState.COMPLETE,))
+        tied = {repr(trial.params) for trial in complete if trial.value == best.value}
+        if len(tied) > 1 and all(trial.value == best.value for trial in complete):
+            raise ValueError(
+                f"Every trial scored {best.value:.4g}, so there is no best. Does "
+                f"{' or '.join(self.space)} have any effect on {self.trainings.metric}?"
+            )
+        if len(tied) > 1:
+            self.tell(f"{len(tied)} different trials tie for the best score. This is the first.")
+        return best.params, best.value
 
-    def best_yaml(self) -> str:
-        return yaml.safe_dump(self.config(self.best()[0]), sort_keys=False, allow_unicode=True)
+
+def _ends(kind: Any) -> Sequence[Any]:
+    return getattr(kind, "choices", None) or (kind.low, kind.high)

@@ -114,14 +114,19 @@ def plot_truncation_curves(
     return figure
 
 
-def plot_forest(rows: Sequence[Mapping[str, Any]], label: str) -> Figure:
+def plot_forest(rows: Sequence[Mapping[str, Any]], label: str, margin: float = 0.0) -> Figure:
     """Draw each variant's `difference` with its interval, coloured by its `verdict`."""
-    figure, (ax,) = new_figure(1, (9, 1.3 + 0.28 * len(rows)))
-    colours = {"better": "C2", "worse": "C3", "inconclusive": "0.45"}
+    figure, (ax,) = new_figure(1, (9, 1.5 + 0.28 * len(rows)))
+    colours = {"better": "C2", "worse": "C3", "no gain": "C0", "inconclusive": "0.45"}
     for place, row in enumerate(rows):
         ax.plot([row["low"], row["high"]], [place] * 2, color=colours[row["verdict"]])
         ax.plot(row["difference"], place, "o", color=colours[row["verdict"]])
+        verdict = {"color": colours[row["verdict"]], "va": "center"}
+        ax.text(1.01, place, row["verdict"], verdict, transform=ax.get_yaxis_transform())
     ax.axvline(0, color="0.2", linewidth=0.8)
+    if margin:
+        ax.axvline(margin, color="0.2", linewidth=0.8, linestyle="--")
+        ax.text(margin, 1.01, "margin", ha="center", transform=ax.get_xaxis_transform())
     names = [literal(row["name"][-48:]) + " (diverged)" * bool(row["diverged"]) for row in rows]
     ax.set_yticks(range(len(rows)), names)
     ax.set(xlabel=literal(label), ylim=(len(rows) - 0.5, -0.5))

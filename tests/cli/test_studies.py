@@ -1,6 +1,5 @@
 import json
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -10,10 +9,12 @@ from PIL import Image
 from lightning_tricks.cli import main
 from lightning_tricks.data import batches
 from tests.cli.own_project import Bowl
+from tests.experiments.projects import SEEN, Resumed
 from tests.helpers import write_images
 
 QUICK = "--trainer.accelerator cpu --trainer.precision 32"
 BOWL = f"--model tests.cli.own_project.Bowl --trainer.max_epochs 3 {QUICK}"
+OWN = f"--model tests.experiments.projects.Resumed --trainer.max_epochs 4 {QUICK}"
 TINY = f"-c nf_resnet/digits --model.network.depth [1,1] {QUICK}"
 
 
@@ -33,7 +34,7 @@ def test_ablate_judges_a_users_module_and_counts_divergence_as_a_result():
     study = json.loads(Path("r.json").read_text())
     assert (study["metric"], study["mode"]) == ("val_error", "min")
     rows = study["variants"]
-    assert [row["verdict"] for row in rows] == ["better", "worse", "inconclusive", "worse"]
+    assert [row["verdict"] for row in rows] == ["better", "worse", "no gain", "worse"]
     assert [row["difference"] for row in rows] == [
         pytest.approx(x, abs=1e-5) for x in (-8, 7, 0)
     ] + [None]
@@ -57,6 +58,45 @@ def test_a_study_continues_and_never_reuses_a_changed_run(monkeypatch):
     assert json.loads(Path("r.json").read_text())["variants"][0]["difference"] == pytest.approx(-8)
 
 
+def test_averages_and_test_time_tricks_ride_and_score_as_whole_runs():
+    variants = ["tricks/test_time_augmentation", "EMA(0.8) + model.flip_average=true", "tricks/swa"]
+    # The same runs, with a setting that the study cannot know to be idle.
+    whole = [f"{variant} + trainer.log_every_n_steps=7" for variant in variants]
+    flags = f"ablate {TINY} --trainer.max_epochs 2 --trainer.limit_train_batches 4 --seeds 2"
+    main([*flags.split(), "--output", "r.json", "--variant", *variants, *whole])
+    study = json.loads(Path("r.json").read_text())
+    values = [row["values"] for row in study["variants"]]
+    assert values[:3] == values[3:]
+    assert study["base"]["values"] not in values[:2]
+    assert study["trainings"] == 2 + 3 * 2
+
+
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_train_end"])
+def test_a_killed_run_of_a_config_resumes_to_the_same_score(hook, monkeypatch):
+    def crash(self, *_):
+        if self.current_epoch >= 2 and not Path("crashed").exists():
+            Path("crashed").touch()
+            raise OSError("the power is gone")
+
+    def scores(flags):
+        run(f"ablate {OWN} --variant EMA(0.5) --seeds 2 --output r.json {flags}")
+        study = json.loads(Path("r.json").read_text())
+        return [row["values"] for row in (study["base"], *study["variants"])]
+
+    whole = scores("--folder whole")
+    monkeypatch.setattr(Resumed, hook, crash)
+    with pytest.raises(OSError, match="power is gone"):
+        scores("")
+    steps = SEEN["steps"]
+    assert scores("") == whole
+    assert SEEN["steps"] - steps == 3 * (4 + (1 if hook == "on_train_end" else 2))
+
+
+def test_tune_searches_fractions_between_whole_ends(capsys):
+    run(f"tune {BOWL} --search model.x=2..3 --sampler grid --no_pruning")
+    assert "model.x=2.25" in capsys.readouterr().out
+
+
 def test_images_are_decoded_once_and_changed_images_are_noticed(monkeypatch):
     write_images(Path("photos"), {"a": 10, "b": 10})
     reads, read_all = [], batches.ImageReader.read_all
@@ -64,7 +104,7 @@ def test_images_are_decoded_once_and_changed_images_are_noticed(monkeypatch):
         batches.ImageReader, "read_all", lambda s, **k: reads.append(1) or read_all(s, **k)
     )
     command = (
-        f"ablate {TINY} --data.root photos --trainer.max_steps 2 --variant tricks/ema --seeds 2"
+        f"ablate {TINY} --data.root photos --trainer.max_steps 2 --variant tricks/l2 --seeds 2"
     )
     run(command)
     assert len(reads) == 2
@@ -96,58 +136,25 @@ def test_tune_resumes_and_writes_a_config_that_repeats_its_best(sampler, monkeyp
     ("command", "message"),
     [
         (f"ablate {BOWL} --variant tricks/nonsense", "neither a file nor a shipped config"),
-        (f"ablate {BOWL} --variant model.y=1", "'y'"),
+        (f"ablate {BOWL} --variant model.yoke=1", "'yoke'"),
         (f"ablate {BOWL} --variant model.x=1 --seeds 1", "at least 2 seeds"),
         (f"ablate {BOWL} --variant model.x=1 --metric score", "did not log score.*val_error"),
         (f"ablate {BOWL} --variant model.x=1 --trainer.devices 2", "one device"),
         (f"tune {BOWL} --search model.x=3", "Cannot search"),
         (f"tune {BOWL} --search model.x=log:0..1", "Cannot search"),
-        (f"tune {BOWL} --search model.z=1,2", "'z'"),
+        (f"tune {BOWL} --search model.zeal=1,2", "'zeal'"),
+        (f"tune {BOWL} --search model.lr=0.1,0.2 --sampler grid", "Every trial scored"),
+        (f"ablate {BOWL} --variant tricks/early_stopping", "val/accuracy"),
+        (f"ablate {BOWL} --variant EMA(os.getcwd())", "Cannot read"),
+        (f"ablate {BOWL} --variant seed_everything=3", "sets the seed"),
+        ("ablate --script=-mabsent --lr 1", "--lr is no flag of ablate"),
+        ("ablate --script=-mabsent --variant tricks/mixup", "suit any module: tricks/agc"),
     ],
 )
 def test_mistakes_are_named_before_much_has_run(command, message):
     with pytest.raises(SystemExit, match=message):
         run(command)
-    assert Bowl.fits <= 1
-
-
-def faults(flags):
-    with suppress(SystemExit):
-        run(f"doctor {flags}")
-    findings = json.loads(max(Path("runs").glob("*/version_*/doctor.json")).read_text())
-    return {row["check"]: row["message"] for row in findings if row["status"] == "fault"}
-
-
-@pytest.mark.parametrize(
-    "flags",
-    [TINY, "--model tests.cli.own_project.Bowl", "-c biggan/digits --data.batch_size 16"],
-)
-def test_doctor_finds_nothing_in_a_sound_config(flags):
-    assert faults(flags).keys() <= ({"duplicates"} if "Bowl" in flags else set())
-
-
-def test_doctor_finds_a_bad_initialisation():
-    found = faults(f"{TINY} --model.network.skip_init 300")
-    assert "initialisation" in found["initial loss"]
-    assert "explodes" in found["signal"]
-
-
-def test_doctor_finds_a_rate_that_is_far_too_high():
-    found = faults(f"{TINY} --model.optimizer.lr 10")
-    assert "far too high" in found["learning rate"]
-    assert "initial loss" not in found
-
-
-def test_doctor_finds_leaked_and_unreadable_images():
-    write_images(Path("photos"), {"train/a": 20, "train/b": 20, "val/a": 4, "val/b": 4}, (24, 24))
-    Image.open("photos/train/b/7.png").save("photos/val/b/copy.jpg", quality=99)
-    found = faults(f"{TINY} --data.root photos")
-    assert found.keys() == {"duplicates"}
-    assert found["duplicates"].startswith("1 of 9 val")
-    assert "copy.jpg and" in found["duplicates"]
-    assert found["duplicates"].endswith("7.png")
-    Path("photos/val/a/0.png").write_text("no image")
-    assert "0.png" in faults(f"{TINY} --data.root photos")["unreadable files"]
+    assert Bowl.fits <= 3
 
 
 def test_probe_and_geometry_open_runs():

@@ -260,7 +260,7 @@ def test_so_does_it_for_a_study(bucket):
     tiny.write_config(epochs=1)
     run("ablate -c tiny.yaml --seeds 2 --variant tricks/history --trainer.default_root_dir", bucket)
     names = {path.rpartition("/")[2] for path in fsspec.filesystem("memory").find(bucket)}
-    assert {"ablation.json", "ablation.png", "outcome.json", "sum_000000001.safetensors"} < names
+    assert {"ablation.json", "ablation.png", "summary.json", "sum_000000001.safetensors"} < names
     assert tiny.listed() == ["tiny.yaml"]
 
 

@@ -1,0 +1,1 @@
+"""Did it help? A base and its variants, on the same seeds."""
