@@ -10,7 +10,18 @@ from functools import partial
 from importlib.util import find_spec
 from multiprocessing import get_context
 
-from benchmarks import adanet, biggan, callbacks, commands, loading, nf_resnet, overhead, yolo
+from benchmarks import (
+    adanet,
+    biggan,
+    callbacks,
+    commands,
+    loading,
+    nf_resnet,
+    overhead,
+    studies,
+    verdicts,
+    yolo,
+)
 
 if __name__ == "__main__":
     parser = ArgumentParser("python -m benchmarks", description=__doc__)
@@ -33,6 +44,8 @@ if __name__ == "__main__":
         "loading": loading.main,
         "overhead": overhead.main,
         "commands": commands.main,
+        "studies": studies.main,
+        "verdicts": verdicts.main,
     }
     if unknown := [
         name for name in options.names if not any(key.startswith(name) for key in comparisons)

@@ -1,0 +1,191 @@
+"""A study's runs are kept, are never stale, and survive what kills a process."""
+
+import importlib
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import lightning.pytorch as pl
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import lightning_tricks
+from lightning_tricks.callbacks import EMA, SWA, FastGeometricEnsemble
+from lightning_tricks.experiments.engine import jumping, pools
+from lightning_tricks.experiments.engine.digests import digest
+from tests.experiments.projects import SEEN, Regressor, fit, train
+from tests.helpers import REPOSITORY
+
+
+def ablate(train, variants=None, **options):
+    variants = variants or {"other": {"x": 1}}
+    return lightning_tricks.ablate(train, variants, **{"seeds": 2, "verbose": False} | options)
+
+
+def values(study):
+    return [row["values"] for row in (study.base, *study.variants)]
+
+
+def test_runs_are_reused_as_seeds_and_variants_are_added():
+    first = ablate(train, {"ema": EMA(0.5), "slow": {"lr": 0.01}})
+    again = ablate(train, {"ema": EMA(0.5), "renamed": {"lr": 0.01}})
+    assert (first.trainings, again.trainings) == (2 + 2, 0)
+    assert values(first) == values(again)
+    assert "2 (2 cached)" in str(again)
+    assert ablate(train, {"swa": SWA(0.5), "slow": {"lr": 0.01}}, seeds=3).trainings == 3 + 1
+    assert ablate(train, {"swa": SWA(0.5), "ema": EMA(0.5)}).trainings == 0
+    assert ablate(train, {"ema": EMA(0.6)}).trainings == 2
+
+
+def test_what_a_function_reads_outdates_its_runs_and_what_it_counts_does_not():
+    calls = []
+    settings = {"offset": 0.0, "runs": 0}
+    table = torch.zeros(3)
+    Path("data").mkdir()
+    Path("data/a.txt").write_text("1")
+
+    def scored(seed, callbacks, x=0):
+        calls.append(seed)
+        settings["runs"] += 1
+        read = sum(float(file.read_text()) for file in Path("data").iterdir())
+        Path("log.txt").write_text(str(seed))
+        return {"loss": x + settings["offset"] + table.sum() + read + np.random.rand()}
+
+    changes = [
+        lambda: None,
+        lambda: settings.update(offset=1.0),
+        lambda: table[0].add_(1),
+        lambda: Path("data/a.txt").write_text("2"),
+        lambda: Path("data/b.txt").write_text("1"),
+    ]
+    means = []
+    for change in changes:
+        change()
+        study = ablate(scored)
+        means.append(study.base["mean"])
+        assert (study.trainings, ablate(scored).trainings) == (4, 0)
+    assert np.diff(means) == pytest.approx([1] * 4)
+    assert "data has changed" in str(study)
+
+
+def test_what_a_loaders_worker_reads_counts_too():
+    Path("sample.txt").write_text("1")
+
+    class Files(torch.utils.data.Dataset):
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            return float(Path("sample.txt").read_text())
+
+    def scored(seed, callbacks, x=0):
+        loader = DataLoader(Files(), num_workers=1, multiprocessing_context="fork")
+        return {"loss": next(iter(loader)) + torch.rand(())}
+
+    before = ablate(scored).base["mean"]
+    Path("sample.txt").write_text("3")
+    assert ablate(scored).base["mean"] == pytest.approx(before + 2)
+
+
+@pytest.mark.parametrize("place", ["project", "site-packages"])
+def test_an_edited_module_outdates_the_runs_even_if_it_was_edited_after_its_import(place):
+    Path(place).mkdir()
+    sys.path.insert(0, str(Path(place).absolute()))
+    name = f"blocks_{place[0]}"
+    Path(place, f"{name}.py").write_text("LEVEL = 1")
+
+    def scored(seed, callbacks, x=0):
+        return {"loss": importlib.import_module(name).LEVEL + np.random.rand()}
+
+    try:
+        before = ablate(scored).base["mean"]
+        Path(place, f"{name}.py").write_text("LEVEL = 11")
+        assert ablate(scored).trainings == 4
+        importlib.reload(sys.modules[name])
+        if place == "project":
+            assert ablate(scored).base["mean"] == pytest.approx(before + 10)
+            assert ablate(scored).trainings == 0
+    finally:
+        sys.modules.pop(name, None)
+
+
+def test_a_digest_is_the_same_in_another_process():
+    code = (
+        "from lightning_tricks.experiments.engine.digests import digest;"
+        "print(digest([{'a', 'b', 'c'}, lambda x: x in {'d', 'e', 'f'}]))"
+    )
+    paths = {"PYTHONPATH": str(REPOSITORY), "PYTHONHASHSEED": "5"}
+    other = subprocess.check_output([sys.executable, "-c", code], env=os.environ | paths, text=True)
+    scope = {"__name__": "__main__"}
+    here = eval("[{'a', 'b', 'c'}, lambda x: x in {'d', 'e', 'f'}]", scope)
+    assert other.strip() == digest(here)
+    assert digest(lambda x: x + 1) != digest(lambda x: x + 2)
+
+
+class Crash(pl.Callback):
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch == 5 and os.environ.pop("CRASH", None):
+            raise OSError("the power is gone")
+
+
+def test_a_long_run_goes_on_from_where_it_was_killed(monkeypatch):
+    def fragile(seed, callbacks):
+        best = pl.callbacks.ModelCheckpoint(monitor="val_mse")
+        fit(Regressor(dropout=0.2), [*callbacks, Crash(), best], max_epochs=7)
+
+    monkeypatch.setattr(jumping, "SECONDS_BETWEEN_WAYPOINTS", 0)
+    whole = ablate(fragile, {"ema": EMA(0.7)}, folder=None)
+    monkeypatch.setenv("CRASH", "yes")
+    SEEN["steps"] = 0
+    with pytest.raises(OSError, match="power is gone"):
+        ablate(fragile, {"ema": EMA(0.7)})
+    SEEN["steps"] = 0
+    assert values(ablate(fragile, {"ema": EMA(0.7)})) == values(whole)
+    assert SEEN["steps"] == 3 * (3 + 7)
+    assert not list(Path("runs").rglob("*.pt"))
+
+
+VARIANTS = {
+    "ema": EMA(0.5),
+    "wide": {"width": 9},
+    "fge": FastGeometricEnsemble(0.6, cycles=1),
+}
+
+
+def kills_its_worker_once(seed, callbacks, **settings):
+    if seed == 1 and settings and not Path("killed").exists():
+        Path("killed").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    fit(Regressor(**settings), callbacks, default_root_dir=f"own/{seed}")
+
+
+@pytest.mark.parametrize("forks", [True, False])
+def test_workers_give_the_same_scores_and_one_that_is_killed_is_replaced(forks, monkeypatch):
+    alone = ablate(train, VARIANTS, folder=None)
+    if not forks:
+        monkeypatch.setattr(
+            pools, "worker_environment", lambda *_: {"OMP_NUM_THREADS": "1", "A": ""}
+        )
+    study = ablate(kills_its_worker_once, VARIANTS, workers=2)
+    assert values(study) == values(alone)
+    assert study.trainings == alone.trainings + 1
+
+
+def test_an_error_in_a_worker_keeps_its_traceback():
+    def buggy(seed, callbacks, x=0):
+        return {"loss": 1 / (1 - x)}
+
+    with pytest.raises(ZeroDivisionError) as caught:
+        ablate(buggy, workers=2)
+    assert "1 / (1 - x)" in str(caught.value.__cause__)
+
+
+def test_each_worker_gets_its_own_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    given = [pools.worker_environment(slot, 3)["CUDA_VISIBLE_DEVICES"] for slot in range(3)]
+    assert given == ["3", "5", "3"]
