@@ -1,7 +1,9 @@
 """What Windows does otherwise, imitated."""
 
+import io
 import os
 import platform
+import sys
 from pathlib import Path
 
 import pytest
@@ -50,3 +52,19 @@ def test_weights_can_be_written_over_the_file_that_they_came_from():
     weights = read_weights(path)
     write_safetensors(path, {"weight": 2 * weights["weight"]}, {})
     assert read_weights(path)["weight"].equal(2 * weights["weight"])
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--model.help lightning_tricks.tasks.Classifier",
+        "--trainer.callbacks.help lightning_tricks.callbacks.EMA",
+    ],
+)
+def test_help_survives_a_pipe_in_cp1252(flags, monkeypatch):
+    pipe = io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)
+    monkeypatch.setattr(sys, "stdout", pipe)
+    with pytest.raises(SystemExit) as stop:
+        main(["fit", *flags.split()])
+    assert stop.value.code == 0
+    assert b"usage:" in pipe.buffer.getvalue()
