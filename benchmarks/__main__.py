@@ -15,6 +15,7 @@ from benchmarks import (
     biggan,
     callbacks,
     commands,
+    devices,
     loading,
     nf_resnet,
     overhead,
@@ -44,6 +45,7 @@ if __name__ == "__main__":
         "loading": loading.main,
         "overhead": overhead.main,
         "commands": commands.main,
+        "devices": devices.main,
         "studies": studies.main,
         "verdicts": verdicts.main,
     }

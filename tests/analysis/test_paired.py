@@ -63,7 +63,10 @@ def test_a_wreck_is_worse_however_erratic(in_rounds):
     base = [2.8, 2.6, 3.0, 2.7, 2.9]
     wreck = [12.0, 400.0, math.nan, 30.0, 9.0]
     assert Rule(False, 0.2, 18, in_rounds).judge(base, wreck).verdict == "worse"
-    assert Rule(False, 0.2, 18, in_rounds).judge(wreck[:2] + wreck[3:], base).verdict == "better"
+    assert (
+        Rule(False, 0.2, 18, in_rounds).judge([*wreck[:2], 50.0, *wreck[3:]], base).verdict
+        == "better"
+    )
     assert not Rule(False, 0.2, 18, True).is_settled(base[:3], [4.0, 4.4, 4.1])
 
 
