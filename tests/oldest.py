@@ -26,6 +26,7 @@ QUICK = {
     "data/test_detection_files.py": ["*"],
     "data/test_dataset_objects.py": ["*"],
     "deploy/test_freeze.py": ["test_it_equals*"],
+    "experiments/test_study_cache.py": ["*sbatch*", "*in_a_worker*"],
     "layers/test_*.py": ["*"],
     "losses/test_*.py": ["*"],
     "networks/test_residual_networks.py": ["*timm*"],

@@ -189,3 +189,22 @@ def test_each_worker_gets_its_own_gpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     given = [pools.worker_environment(slot, 3)["CUDA_VISIBLE_DEVICES"] for slot in range(3)]
     assert given == ["3", "5", "3"]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="The stand-ins are shell scripts.")
+def test_options_reach_sbatch_and_its_refusal_is_shown(monkeypatch):
+    commands = {
+        "sbatch": 'cp "$1" sent.sh; echo no such partition >&2; exit 1',
+        "srun": "",
+        "squeue": "",
+    }
+    Path("bin").mkdir()
+    for name, line in commands.items():
+        Path("bin", name).write_text(f"#!/bin/sh\n{line}\n")
+        Path("bin", name).chmod(0o700)
+    monkeypatch.setenv("PATH", f"{Path('bin').absolute()}{os.pathsep}{os.environ['PATH']}")
+    with pytest.raises(ValueError, match=r"(?s)sbatch refused the job.*no such partition"):
+        ablate(train, {"ema": EMA()}, slurm={"partition": "gpu", "gpus_per_node": 1})
+    lines = Path("sent.sh").read_text().splitlines()
+    assert {"#SBATCH --partition=gpu", "#SBATCH --gpus-per-node=1"} < set(lines)
+    assert not any("--time" in line for line in lines)
