@@ -88,7 +88,8 @@ class Rule:
     def is_out_of_reach(self, base: Sequence[float], variant: Sequence[float], budget: int) -> bool:
         """Tell whether even twice the budget of seeds would give no verdict, by what is known."""
         seeds = min(len(base), len(variant))
-        if seeds < 2 * FIRST_LOOK or _looks_wrecked(self._oriented(base, variant)):
+        scores = self._oriented(base, variant)
+        if seeds < 2 * FIRST_LOOK or _looks_wrecked(scores) or _looks_wrecked(scores[::-1]):
             return False
         needed = self.seeds_needed(base, variant)
         return needed is None or seeds + needed > 2 * budget
@@ -133,7 +134,7 @@ class Rule:
                 high = max(0.0, mean + self._quantile(pairs, ERROR_RATE) * error)
         if not high < 0 and (bound := self._bound_of_wreck(scores)) < 0:
             high = bound
-        elif not low > 0 and (bound := self._bound_of_wreck(-scores)) < 0:
+        elif not low > 0 and (bound := self._bound_of_wreck(scores[::-1])) < 0:
             low = -bound
         verdict = self._verdict(scores, low, high)
         if self.higher_is_better:
