@@ -34,6 +34,15 @@ def _own_generators(trainer: Trainer) -> list[torch.Generator]:
     return [found for found in dict.fromkeys(generators) if isinstance(found, torch.Generator)]
 
 
+def drawing_workers(trainer: Trainer) -> list[int]:
+    """Count each loader's workers. Where they are seeded for each batch, many draw like one."""
+    counts = []
+    for loader in training_loaders(trainer):
+        workers = getattr(loader, "num_workers", 0)
+        counts.append(min(workers, 1) if getattr(loader, "seeds_batches", False) else workers)
+    return counts
+
+
 def current_draws(trainer: Trainer) -> Draws:
     return {
         "rng": rng_state(trainer.lightning_module.device),
@@ -143,6 +152,12 @@ class DataPosition:
 
     def _inexact_cause(self, saved: dict[str, Any], within_epoch: bool) -> str | None:
         loaders = self._loaders
+        workers = drawing_workers(self._trainer)
+        if (saved.get("workers") or workers) != workers:
+            return (
+                "the checkpoint was trained with another number of workers, which draws other "
+                "random numbers. Set num_workers as it was."
+            )
         if all(hasattr(loader, "state_dict") for loader in loaders):
             return None
         if any(map(_has_unseeded_workers, loaders)):

@@ -10,6 +10,7 @@ from lightning_tricks.callbacks.data_position import (
     DataPosition,
     Draws,
     current_draws,
+    drawing_workers,
     restore_draws,
     training_loaders,
 )
@@ -107,6 +108,7 @@ class ExactResume(Callback):
         own = current_draws(trainer) | {
             "epoch_rng": [loader.epoch_rng for loader in self._loaders(trainer)],
             "batches": self._batches,
+            "workers": drawing_workers(trainer),
             "awaits_validation": self._awaits_validation(trainer),
             "beginning": self._position.beginning if self._position else None,
         }

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import v2
@@ -24,8 +25,10 @@ from lightning_tricks.data.decoding import Size, UnreadableImageError, as_size
 from lightning_tricks.data.facts import DataFacts
 from lightning_tricks.data.folders import input_images
 from lightning_tricks.data.image_format import (
+    CLIPPED,
     ImageFormat,
     channel_statistics,
+    clipped_images,
     levels_of,
     of_readable,
     read_format,
@@ -98,7 +101,7 @@ class ImageData(SplitData):
         label_separator: What parts several labels within a cell, such as `;` or `space`.
         multi_label: Whether an image may have any number of labels, which then come as a float 0
             or 1 for each class. By default the labels tell.
-        names: A file with a class on each line. Numbers in a label file count these from 0.
+        names: A file with a class on each line. Numbers, as labels or folders, count these from 0.
         levels: The values that become black and white in images of more than eight bits. By
             default they are measured on the training split.
     """
@@ -235,9 +238,11 @@ class ImageData(SplitData):
 
     def _read_test_root(self) -> LabelledImages:
         folder = Path(str(self.test_root)).expanduser()
-        return read_test_folder(
-            folder if folder.parts else Path.cwd(), self._settled_options, self.report
-        )
+        options = self._settled_options
+        if options.names is not None:
+            names = Path(self.root).expanduser() / options.names
+            options = replace(options, names=names.absolute()) if names.is_file() else options
+        return read_test_folder(folder if folder.parts else Path.cwd(), options, self.report)
 
     def _listing_of(self, source: dict[str, Any]) -> Listing:
         test_root = source["test_root"]
@@ -399,6 +404,9 @@ class ImageData(SplitData):
         split = self.listed(name)
         pixels, errors = self._decode(split, self.verify)
         split = split.select(self._leave_out(split.images, errors))
+        with preserved_rng(torch.device("cpu")):
+            for place in clipped_images(split, self.format.levels):
+                self.report.add(CLIPPED, place)
         transform = self._train_transform if name == "train" else self._eval_transform
         return self._batches(split, pixels, transform)
 
@@ -467,6 +475,9 @@ class ImageData(SplitData):
         pixels, errors = self._decode(split, verify=True)
         files = readable_inputs(files, errors)
         split = split.select(readable_rows(len(split), errors))
+        clipped = clipped_images(split, self.format.levels)
+        if clipped:
+            rank_zero_warn(f"{CLIPPED}: {len(clipped):,}, such as {clipped[0]}.")
         return files, self._loader(self._batches(split, pixels, self._eval_transform))
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -21,6 +22,7 @@ from lightning_tricks.data.limits import check_batch_pixels
 
 MAX_DEFAULT_SIDE = 224
 MEASURED_IMAGES = 512
+CLIPPED = f"Mostly clipped by `levels`, of up to {MEASURED_IMAGES} images that were looked at"
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -110,6 +112,22 @@ def levels_of(split: LabelledImages) -> Levels | None:
         return None
     images = _of_each(read_deep, split.spread(MEASURED_IMAGES))
     return usual_levels(pixels for pixels in images if pixels is not None)
+
+
+def clipped_images(split: LabelledImages, levels: Levels | None) -> list[str]:
+    """Name those of a sample of deep images that lie mostly outside the levels."""
+    if levels is None or not split.is_encoded:
+        return []
+    black, white = levels
+    sample = split.spread(MEASURED_IMAGES)
+    clipped = []
+    for row, name in enumerate(sample.images.tolist()):
+        with suppress(UnreadableImageError):
+            pixels = read_deep(sample.file(row))
+            if pixels is not None and np.mean((pixels < black) | (pixels > white)) > 0.5:
+                span = f"{np.nanmin(pixels):g} to {np.nanmax(pixels):g}"
+                clipped.append(f"{name}: {span}, and the levels are {black:g} to {white:g}")
+    return clipped
 
 
 def usual_channels(split: LabelledImages) -> int:

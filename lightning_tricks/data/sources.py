@@ -6,6 +6,7 @@ import numpy as np
 from torchvision import datasets
 
 from lightning_tricks.data.classification import huggingface
+from lightning_tricks.data.classification.class_numbers import with_names
 from lightning_tricks.data.classification.layout import Layout
 from lightning_tricks.data.classification.objects import is_stand_in, read_objects
 from lightning_tricks.data.classification.options import LayoutOptions, Reading
@@ -65,7 +66,8 @@ def _read_folder(folder: Path, options: LayoutOptions, report: Report) -> Readin
         return Reading(render_fonts(fonts), "rendered fonts")
     idx = read_idx_splits(folder)
     if idx:
-        return Reading(idx, "idx files")
+        named = {split: with_names(images, folder, options) for split, images in idx.items()}
+        return Reading(named, "idx files")
     parquet = {} if has_images else huggingface.load_parquet(folder)
     if parquet:
         return read_objects(parquet, options, report)

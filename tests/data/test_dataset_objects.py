@@ -111,3 +111,11 @@ def test_a_hugging_face_list_of_labels_holds_positions():
     features = datasets.Features(image=datasets.Image(), labels=labels)
     data = ImageData(datasets.Dataset.from_dict(columns, features), val_fraction=0)
     assert np.array_equal(data.listed("train").labels, [[1, 1, 0], [1, 1, 0]])
+
+
+def test_joined_datasets_are_matched_by_the_names_of_their_classes(tmp_path):
+    first = ImageFolder(write_images(tmp_path / "first", {"cat": 1, "dog": 1}))
+    second = ImageFolder(write_images(tmp_path / "second", {"dog": 1, "pig": 1}))
+    data = ImageData(Subset(first + second, [3, 2, 1, 0]), val_fraction=0)
+    assert data.class_names == ["cat", "dog", "pig"]
+    assert data.listed("train").labels.tolist() == [2, 1, 1, 0]

@@ -197,6 +197,9 @@ def test_kaggles_numbered_images_are_not_confused_between_splits():
         {"all.csv": "id,label,is_valid\nc1,cat,False\nc2,cat,True\nd1,dog,False\nd2,dog,False\n"},
         {"all.csv": "id,label,split\nc1,cat,train\nc2,cat,dev\nd1,dog,train\nd2,dog,train\n"},
         {"train.csv": rows("{},{}"), "val.csv": "c2,cat\n", "whole.csv": rows("{},{}")},
+        {"all.csv": "id,label,validation\nc1,cat,no\nc2,cat,yes\nd1,dog,no\nd2,dog,no\n"},
+        {"all.csv": "id,label,train,val\nc1,cat,1,0\nc2,cat,0,1\nd1,dog,1,0\nd2,dog,1,0\n"},
+        {"labels.csv": rows("{},{}"), "parts.csv": "id,group\nc1,Training\nc2,Validation\n"},
         {"labels.csv": rows("{},{}"), "val.txt": "c2.jpg\n"},
     ],
 )
@@ -278,6 +281,8 @@ def test_kaggles_imagenet_gives_boxes_with_the_class():
         ("id,label\nc1,a|b\nc2,a\nd1,b\nd2,\n", {}),
         ('id,label\nc1,"a, b"\nc2,a\nd1,b\nd2,\n', {}),
         ("id,label\nc1,\"['a', 'b']\"\nc2,['a']\nd1,['b']\nd2,[]\n", {}),
+        ("id,label\nc1,\"('a', 'b')\"\nc2,\"('a',)\"\nd1,[np.str_('b')]\nd2,()\n", {}),
+        ("id,label\nc1,\"{'b', 'a'}\"\nc2,{'a'}\nd1,{b}\nd2,set()\n", {}),
         ("id,label\nc1,['a' 'b']\nc2,['a']\nd1,['b']\nd2,[]\n", {}),
         ('id,choice\nc1,"{""choices"": [""a"", ""b""]}"\nc2,a\nd1,b\nd2,\n', {}),
         ("id,a,b\nc1,1,1\nc2,1,0\nd1,0,1\nd2,0,0\n", {}),
@@ -310,6 +315,11 @@ def test_a_name_of_several_words_is_one_class():
         ('id,label\nc1,a\nc2,"b\nd1,b\n', "Is a quote open"),
         ("id,a,b\nc1,1,\nc2,0,1\n", "csv:2 says neither 0 nor 1 for 'b'"),
         ("id,label,split\nc1,a,0\nc2,b,1\n", "says '0', which is no split"),
+        ("id,label,partition\nc1,a,0\nc2,b,1\n", "says '0', which is no split"),
+        ("id,a,b,train\nc1,1,0,1\nc2,0,1,0\n", "'train' could mark a split or a class"),
+        ("id,label,valid\nc1,a,1\nc2,b,1\n", "'valid' could mark a split or sound rows"),
+        ("id,label\nc1,{'a': 1}\nc2,b\n", "no plain list"),
+        ("id,label\nx1,a\nx2,b\n", r"such as 'x2,b'.*such as c1\.jpg"),
         ("id,label\nc1,a\nd1,b\n" + "gone.jpg,a\n" * 6, r"6 image.*is missing"),
         ("id,label\nc1,café\nd1,b\n", "csv:2: this is not UTF-8"),
     ],
@@ -367,3 +377,102 @@ def test_copies_of_one_image_are_named_as_the_reason_for_no_validation():
         Path(f"set/{name}/1.jpg").write_bytes(Path(f"set/{name}/0.jpg").read_bytes())
     with pytest.raises(ValueError, match="copies of an image share a side"):
         ImageData("set").val_dataloader()
+
+
+def test_two_columns_that_name_other_images_stop():
+    images(".", range(1, 5))
+    write("labels.csv", "id,sku,label\n1,4,a\n2,3,a\n3,2,b\n4,1,b\n")
+    with pytest.raises(ValueError, match=r"\['id', 'sku'\].*`image_column`"):
+        read()
+    assert read(image_column="sku") == {"train": {"1": "b", "2": "b", "3": "a", "4": "a"}}
+    summary = ImageData("set", image_column="sku").summary()
+    assert summary.format == "a label file (images in column sku, labels in label)"
+
+
+def test_a_column_called_train_may_be_a_class():
+    images(".")
+    write("labels.csv", "id,bus,train\nc1,1,0\nc2,0,1\n")
+    assert read() == {"train": {"c1": "bus", "c2": "train"}}
+    write("labels.csv", "id,bus,train\nc1,1,1\nc2,0,1\n")
+    assert read(label_column=["bus", "train"]) == {"train": {"c1": "bus+train", "c2": "train"}}
+
+
+def test_cubs_split_is_never_passed_over():
+    class_folders("images")
+    write("train_test_split.txt", "1 1\n2 0\n3 1\n4 1\n")
+    with pytest.raises(ValueError, match="seems to hold images out"):
+        read()
+    write("images.txt", "1 cat/c1.jpg\n2 cat/c2.jpg\n3 dog/d1.jpg\n4 dog/d2.jpg\n")
+    with pytest.raises(ValueError, match=r"split\.txt holds out.*`labels`"):
+        read()
+    assert read(labels="train_test_split.txt")["test"] == {"images/cat/c2": "cat"}
+
+
+@pytest.mark.parametrize("ending", ["", "_kind"])
+def test_numbers_mean_the_folders_of_their_value(ending):
+    for number in "123":
+        images(f"train/0{number}{ending}", [f"t{number}"])
+    images("val", ["v", "w"])
+    write("val.csv", "file,label\nv.jpg,1\nw.jpg,2\n")
+    if ending:
+        with pytest.raises(ValueError, match="'01_kind' or '02_kind'"):
+            read()
+    else:
+        assert read()["val"] == {"val/v": "01", "val/w": "02"}
+
+
+@pytest.mark.parametrize("pattern", ["{},{}", "{}.0,{}"])
+def test_ids_find_their_images_by_value(pattern):
+    images(".", ["007", "010", "8"])
+    write("labels.csv", "id,label\n" + rows(pattern, {7: "a", 10: "b", 8: "a"}))
+    assert read() == {"train": {"007": "a", "010": "b", "8": "a"}}
+
+
+def test_names_apply_to_class_folders():
+    for number in 0, 2, 10:
+        images(str(number), ["x"])
+    earlier = ImageData("set", val_fraction=0).state_dict()
+    write("names.txt", "\n".join("abcdefghijk"))
+    assert read(names="names.txt") == {"train": {"0/x": "a", "2/x": "c", "10/x": "k"}}
+    restored = ImageData("set", names="names.txt", val_fraction=0)
+    restored.load_state_dict(earlier)
+    assert restored.listed("train").classes == ["0", "10", "2"]
+    write("names.txt", "a\nb\nc\n")
+    with pytest.raises(ValueError, match="'10' is neither"):
+        read(names="names.txt")
+
+
+def reported(**options):
+    data = ImageData("set", val_fraction=0, **options)
+    data.setup("fit")
+    return {reason.split(", ")[1]: len(found) for reason, found in data.report.places.items()}
+
+
+def test_the_report_counts_what_is_left_out_and_nothing_else():
+    class_folders("images")
+    write("images/cat/download (3)", "")
+    write("images/cat/Thumbs.db", "")
+    write("test.txt", "cat/c2\n")
+    assert reported(labels="test.txt") == {
+        "because its name does not end like an image's": 1,
+        "because it is also held out": 1,
+    }
+
+
+def test_a_missing_training_image_is_not_its_namesake_in_the_test_folder():
+    images("train", [1, 2, 3])
+    images("test", [1, 2, 3, 4])
+    write("train.csv", ",id,label\n0,1,a\n1,2,b\n2,3,a\n3,4,b\n")
+    assert reported() == {"because the image is missing": 1, "because the folder has no labels": 1}
+
+
+def test_held_out_images_beyond_the_levels_are_named():
+    for folder, start in ("train/a", 1000), ("train/b", 1010), ("val/a", 1005), ("val/b", 20000):
+        Path("set", folder).mkdir(parents=True)
+        pixels = np.arange(start, start + 64, dtype=np.uint16).reshape(8, 8)
+        Image.fromarray(pixels).save(f"set/{folder}/x.png")
+    data = ImageData("set")
+    with pytest.warns(UserWarning, match=r"clipped.*\(1\):\s+.*x\.png: 20000 to 20063"):
+        data.setup("fit")
+    with pytest.warns(UserWarning, match="clipped"):
+        data.unlabelled_dataloader("set/val/b")

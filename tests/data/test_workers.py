@@ -58,9 +58,9 @@ def test_a_batch_depends_neither_on_its_worker_nor_on_another_pass():
 def test_workers_persist_and_a_resume_is_exact(tmp_path):
     root = write_images(tmp_path / "set", {"a": 12, "b": 12})
 
-    def fit(*callbacks, path=None):
+    def fit(*callbacks, path=None, workers=1):
         steps = [NoteProcess(), v2.RandomRotation(40)]
-        data = streamed(root, train_transforms=steps, shift=0.2, flip=True)
+        data = streamed(root, train_transforms=steps, shift=0.2, flip=True, num_workers=workers)
         model = Classifier(nn.Sequential(nn.Flatten(), nn.Linear(432, 2)))
         trainer = make_trainer(
             max_epochs=3, callbacks=list(callbacks), enable_checkpointing=bool(callbacks)
@@ -71,6 +71,8 @@ def test_workers_persist_and_a_resume_is_exact(tmp_path):
     expected = fit(toys.every_step())
     assert len(set((tmp_path / "processes.txt").read_text().split()) - {str(os.getpid())}) == 1
     torch.testing.assert_close(fit(path="steps/step=6.ckpt"), expected, rtol=0, atol=0)
+    with pytest.warns(UserWarning, match="another number of workers"):
+        fit(path="steps/step=6.ckpt", workers=0)
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])

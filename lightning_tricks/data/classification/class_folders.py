@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from lightning_tricks.data.folders import (
+    DRAWN_BOXES,
     class_name,
     files_in,
-    find_images,
+    find_files,
     has_image,
     is_image,
     subfolders,
@@ -22,6 +23,9 @@ from lightning_tricks.data.split_names import split_of
 from lightning_tricks.reporting.publish import SOFTWARE
 
 NO_CLASS = "Left out, because it is in no class folder"
+NO_IMAGE_SUFFIX = "Left out, because its name does not end like an image's"
+#: What Windows and `predict` leave beside images.
+CLUTTER = "thumbs.db", "desktop.ini", DRAWN_BOXES
 OUR_OUTPUT = "Left out, because one of our commands wrote it"
 SAMPLED = re.compile(r"[\\/]\d+_[^\\/]*[\\/]seed_\d+(_truncation_.+)?\.png")
 #: Folders with these names hold images, and are no class.
@@ -66,9 +70,13 @@ def read_class_folders(folder: Path, report: Report, allow_unlabelled: bool) -> 
     # One walk, so that a link from one class to another repeats no file.
     prefix = os.path.join(folder, "")  # noqa: PTH118  A Path drops the last separator.
     by_folder = defaultdict(list)
-    for path in find_images(folder):
+    others = []
+    for path in find_files(folder):
         top, separator, _ = path.removeprefix(prefix).partition(os.sep)
-        by_folder[top if separator else ""].append(path)
+        if is_image(path.rpartition(os.sep)[2]):
+            by_folder[top if separator else ""].append(path)
+        elif separator and not path.lower().endswith(CLUTTER):
+            others.append((top, path))
     loose = [path for path in by_folder.pop("", []) if not _is_our_figure(path)]
     ours = [top for top, paths in by_folder.items() if _are_our_output(paths, prefix + top)]
     for top in ours:
@@ -93,6 +101,9 @@ def read_class_folders(folder: Path, report: Report, allow_unlabelled: bool) -> 
         )
     for path in loose:
         report.add(NO_CLASS, path)
+    for top, path in others:
+        if top in by_folder:
+            report.add(NO_IMAGE_SUFFIX, path)
     return LabelledImages(
         # Unlike a list, an array of fixed-width strings is not copied into each forked worker.
         images=np.array([path for found in files for path in found]),

@@ -1,71 +1,28 @@
-"""Which columns of a table hold the labels, and which the split."""
+"""Which columns of a table hold the labels."""
 
 import re
 from collections.abc import Sequence
 
-from lightning_tricks.data.classification.tables import NUMBER, UNNAMED, Row, Table
-from lightning_tricks.data.split_names import SPLIT_OF_WORD, split_of
-
-LABEL_TITLE = re.compile(
-    r"(true|gt|finding|image|img)?"
-    r"(labels?|class(es)?|categor(y|ies)|targets?|tags?|choices?|breeds?|species|genres?|diagnosis"
-    r"|dx|y)(names?|ids?|index|idx|num(ber)?)?"
+from lightning_tricks.data.classification.split_columns import split_columns
+from lightning_tricks.data.classification.tables import (
+    LABEL_TITLE,
+    NO,
+    NUMBER,
+    UNNAMED,
+    YES,
+    Table,
+    plain_title,
 )
-SPLIT_TITLES = "split", "set", "subset", "partition", "dataset", "usage", "phase"
-#: Columns that say yes or no: the split of a yes, and of a no.
-SPLIT_FLAGS = {
-    "isvalid": ("val", "train"),
-    "isval": ("val", "train"),
-    "istest": ("test", "train"),
-    "istrain": ("train", "test"),
-}
+
 #: What Label Studio writes beside the labels.
 BOOKKEEPING = "id", "annotationid", "annotator", "createdat", "updatedat", "leadtime", "agreement"
-YES = "1", "1.0", "true", "yes", "y", "x"
-NO = "0", "0.0", "false", "no", "n"
-
-
-def _plain(title: str) -> str:
-    return re.sub(r"[\W_]", "", title.casefold())
-
-
-def _distinct(table: Table, column: int) -> set[str]:
-    return {value.casefold() for value in set(table.values(column))} - {""}
-
-
-def split_column(table: Table) -> int | None:
-    for column, title in enumerate(map(_plain, table.titles)):
-        if column == table.image_column or LABEL_TITLE.fullmatch(title):
-            continue
-        values = _distinct(table, column)
-        if title in SPLIT_FLAGS or (title == "split" and values):
-            return column
-        if title in SPLIT_TITLES and any(map(split_of, values)):
-            return column
-        if "train" in values and values <= SPLIT_OF_WORD.keys():
-            return column
-    return None
-
-
-def split_in(table: Table, row: Row, column: int) -> str:
-    value = row.cell(column)
-    flag = SPLIT_FLAGS.get(_plain(table.titles[column]))
-    if flag and value.casefold() in YES + NO:
-        return flag[value.casefold() in NO]
-    split = split_of(value)
-    if split is None:
-        raise ValueError(
-            f"{table.place(row)}: the column {table.titles[column]!r} says {value!r}, which is no "
-            "split. Write train, val or test, or give the column another name."
-        )
-    return split
 
 
 def candidate_columns(table: Table) -> list[int]:
     """Return the columns that could hold labels."""
-    titles = list(map(_plain, table.titles))
-    taken = table.image_column, split_column(table)
-    columns = [c for c in range(len(titles)) if c not in taken and _distinct(table, c)]
+    titles = list(map(plain_title, table.titles))
+    taken = table.image_column, *split_columns(table)
+    columns = [c for c in range(len(titles)) if c not in taken and table.distinct(c)]
     if "annotationid" in titles:
         columns = [c for c in columns if titles[c] not in BOOKKEEPING]
     return [c for c in columns if LABEL_TITLE.fullmatch(titles[c]) or not _only_counts(table, c)]
@@ -74,19 +31,19 @@ def candidate_columns(table: Table) -> list[int]:
 def _only_counts(table: Table, column: int) -> bool:
     """Tell whether a column numbers or names the rows, and so tells no class."""
     title = table.titles[column]
-    if table.header and (UNNAMED.fullmatch(title) or _plain(title) == "id"):
-        return len(_distinct(table, column)) == len(table.rows)
-    return len(table.rows) > 20 and len(_distinct(table, column)) == len(table.rows)
+    if table.header and (UNNAMED.fullmatch(title) or plain_title(title) == "id"):
+        return len(table.distinct(column)) == len(table.rows)
+    return len(table.rows) > 20 and len(table.distinct(column)) == len(table.rows)
 
 
 def are_indicators(table: Table, columns: Sequence[int]) -> bool:
     """Tell whether each of several columns says yes or no for a class of its own."""
-    values = set().union(*(_distinct(table, column) for column in columns))
+    values = set().union(*(table.distinct(column) for column in columns))
     return len(columns) > 1 and (values <= {*YES, *NO} or values == {"1", "-1"})
 
 
 def has_label_title(table: Table) -> bool:
-    return any(LABEL_TITLE.fullmatch(_plain(title)) for title in table.header)
+    return any(LABEL_TITLE.fullmatch(plain_title(title)) for title in table.header)
 
 
 def given_columns(table: Table, titles: Sequence[str]) -> list[int]:
@@ -102,8 +59,8 @@ def given_columns(table: Table, titles: Sequence[str]) -> list[int]:
 def find_label_columns(table: Table) -> list[int]:
     """Return the one column of labels, or one for each class, or none. Ask if that is unclear."""
     columns = candidate_columns(table)
-    titled = [c for c in columns if LABEL_TITLE.fullmatch(_plain(table.titles[c]))]
-    if are_indicators(table, columns) and (not titled or _is_one_hot(table, columns)):
+    titled = [c for c in columns if LABEL_TITLE.fullmatch(plain_title(table.titles[c]))]
+    if are_indicators(table, columns) and (not titled or table.is_one_hot(columns)):
         return columns
     if titled and all(are_synonyms(table.values(titled[0]), table.values(c)) for c in titled):
         return [next((c for c in titled if not _is_numeric(table, c)), titled[0])]
@@ -128,7 +85,7 @@ def _marked_columns(table: Table, columns: Sequence[int]) -> list[int]:
     marks = {*YES, *NO, ""}
     counts = {c: sum(value.casefold() in marks for value in table.values(c)) for c in columns}
     marked = [
-        c for c in columns if _distinct(table, c) & marks and 4 * counts[c] > 3 * len(table.rows)
+        c for c in columns if table.distinct(c) & marks and 4 * counts[c] > 3 * len(table.rows)
     ]
     others = [column for column in columns if column not in marked]
     if len(marked) <= max(1, len(others)) or any(_has_numbers(table, c) for c in others):
@@ -143,18 +100,12 @@ def _marked_columns(table: Table, columns: Sequence[int]) -> list[int]:
     return marked
 
 
-def _is_one_hot(table: Table, columns: Sequence[int]) -> bool:
-    is_roboflows = table.path.endswith("_classes.csv")
-    counts = (sum(row.cell(c).casefold() in YES for c in columns) for row in table.rows)
-    return is_roboflows or all(count == 1 for count in counts)
-
-
 def _has_numbers(table: Table, column: int) -> bool:
-    return any(re.fullmatch(r"[\d.,e+-]+", value) for value in _distinct(table, column))
+    return any(re.fullmatch(r"[\d.,e+-]+", value) for value in table.distinct(column))
 
 
 def _is_numeric(table: Table, column: int) -> bool:
-    return all(map(NUMBER.fullmatch, _distinct(table, column)))
+    return all(map(NUMBER.fullmatch, table.distinct(column)))
 
 
 def are_synonyms(first: Sequence[object], second: Sequence[object]) -> bool:

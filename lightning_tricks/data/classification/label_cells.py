@@ -20,6 +20,11 @@ WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0+")
 FRACTION = re.compile(r"-?\d*\.\d*[1-9]\d*(e[+-]?\d+)?", re.IGNORECASE)
 #: Kaggle's ImageNet gives each box of an image as its class and four corners.
 CLASS_AND_BOXES = re.compile(r"(n\d{8})( \d+){4}( \1( \d+){4})*")
+NUMPY_SCALAR = re.compile(r"np\.\w+\(('[^']*'|\"[^\"]*\"|[\d.-]+)\)")
+#: A list without quotes, as YAML, Java and PostgreSQL print it.
+BARE_LIST = re.compile(r"\[[^][]*\]|\{[^{}:]*\}|\([^()]*,[^()]*\)")
+BRACKETED = re.compile(r"[\[{(].*[\]})]")
+QUOTE = re.compile(r"(?<!\w)['\"]")
 # More different numbers than this, with fractions among them, are measurements.
 MAX_GRADES = 20
 MAX_CELL_LENGTH = 100_000
@@ -39,6 +44,8 @@ def parse_cells(places: Mapping[str, str], title: str, options: LayoutOptions) -
         if "\n" in cell or len(cell) > MAX_CELL_LENGTH:
             raise ValueError(f"{place}: the label {cell[:40]!r} does not end. Is a quote open?")
         names = _structured(cell)
+        if names is None and BRACKETED.fullmatch(cell) and QUOTE.search(cell):
+            raise ValueError(f"{place}: the label {cell[:60]!r} is no plain list of classes.")
         if names is None:
             plain[cell] = place
         else:
@@ -57,21 +64,27 @@ def _names(values: Collection[object]) -> Names:
 
 
 def _structured(cell: str) -> Names | None:
-    """Read a missing value, a list as Python or JSON writes it, or Label Studio's choices."""
-    if cell in MISSING:
+    """Read a missing value, a printed list, tuple or set, or Label Studio's choices."""
+    if cell in MISSING or cell == "set()":
         return ()
     if WHOLE_NUMBER.fullmatch(cell):
         return _names([cell])
     boxes = CLASS_AND_BOXES.fullmatch(cell)
     if boxes:
         return (boxes[1],)
-    if cell.startswith(("[", "{")):
+    if cell.startswith(("[", "{", "(")):
+        cell = NUMPY_SCALAR.sub(r"\1", cell)
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             # NumPy prints a list without commas, and Python would join its strings.
             value = ast.literal_eval(re.sub(r"(?<=['\d]) +(?=['\d])", _comma_for(cell), cell))
             value = value.get("choices") if isinstance(value, dict) else value
-            if isinstance(value, list) and all(isinstance(v, str | int | float) for v in value):
+            value = sorted(value, key=str) if isinstance(value, set) else value
+            if isinstance(value, list | tuple) and all(
+                isinstance(v, str | int | float) for v in value
+            ):
                 return _names(value)
+        if BARE_LIST.fullmatch(cell) and not QUOTE.search(cell):
+            return _names(cell[1:-1].split(","))
     return None
 
 

@@ -14,7 +14,13 @@ from lightning_tricks.data.classification.columns import (
     has_label_title,
 )
 from lightning_tricks.data.classification.label_rows import LabelFile
+from lightning_tricks.data.classification.numbered_images import NumberedIndex
 from lightning_tricks.data.classification.options import LayoutOptions, located, shown
+from lightning_tricks.data.classification.split_columns import (
+    DIVISION,
+    read_cub_split,
+    split_columns,
+)
 from lightning_tricks.data.classification.tables import (
     TABLE_SUFFIXES,
     Table,
@@ -47,6 +53,7 @@ class LabelFiles:
         self.root = root
         self.options = options
         self.report = report
+        self._unread: list[str] = []
 
     @cached_property
     def images(self) -> list[str]:
@@ -57,7 +64,7 @@ class LabelFiles:
 
     @cached_property
     def index(self) -> ImageIndex:
-        return ImageIndex(self.images, f"{self.root}{os.sep}")
+        return NumberedIndex(self.images, f"{self.root}{os.sep}")
 
     def _split_of(self, path: str) -> str | None:
         inside = self.root in Path(path).parents
@@ -65,7 +72,31 @@ class LabelFiles:
 
     def _read(self, path: str) -> Table | None:
         column = self.options.image_column
-        return read_table(path, self.index, None if column is None else str(column))
+        table = read_cub_split(path)
+        table = table or read_table(path, self.index, None if column is None else str(column))
+        if table:
+            table.given_labels = self.options.label_columns
+        return table
+
+    def comparison(self, path: str | Path) -> str:
+        """Show a row of a file that names no image, beside the name of one."""
+        lines = lines_of(path) if Path(path).is_file() else []
+        if len(lines) < 2 or not self.images:
+            return ""
+        image = shown(self.images[0], self.root)
+        return (
+            f" It has rows such as {lines[-1][:80]!r}, and the images have names such as {image}."
+        )
+
+    def refuse_unread_division(self) -> None:
+        """Raise if a file is called like a division into splits, and could not be followed."""
+        for path in self._unread:
+            if DIVISION.search(Path(path).stem):
+                raise ValueError(
+                    f"{path} seems to hold images out, but cannot be matched with them. Give it "
+                    "the columns `image` and `split`. To pass it over, set `labels` to the files "
+                    "to read, or to `folders`."
+                )
 
     def paths(self, folder: Path, outside: Iterable[Path] = ()) -> list[str]:
         """Return the files that may be tables, but for those below some class folders."""
@@ -90,7 +121,10 @@ class LabelFiles:
                 if needed and self._is_likely(path) and not path.lower().endswith(".json"):
                     raise
                 failures.append((path, error))
+                self._unread.append(path)
                 continue
+            if table is None:
+                self._unread.append(path)
             if table and not _is_ours(table) and not _is_legend(table):
                 files.append(LabelFile(table, self._split_of(path)))
             elif needed and table is None:
@@ -148,8 +182,8 @@ class LabelFiles:
                 found = [LabelFile(table, self._split_of(str(place)))] if table else []
             if not found:
                 raise ValueError(
-                    f"{place} names none of the images in {self.options.images or self.root}. "
-                    "Name their folder with `images`."
+                    f"{place} names none of the images in {self.options.images or self.root}."
+                    f"{self.comparison(place)} Mend the names, or name their folder with `images`."
                 )
             files += [LabelFile(file.table, split, True) for file in found] if split else found
         return files
@@ -165,6 +199,8 @@ class LabelFiles:
                 f for f in with_values if self._is_likely(f.table.path) or has_label_title(f.table)
             ]
             kept = [file for file in files if file in (likely or with_values) or file in named]
+        # A file that only gives each image's split goes with any labels.
+        kept = kept + [f for f in files if f not in kept + with_values and split_columns(f.table)]
         for file in with_values:
             if file not in kept:
                 self.report.add(NOT_READ, file.table.path)

@@ -6,16 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lightning_tricks.data.classification.columns import (
-    NO,
-    YES,
-    are_indicators,
-    split_column,
-    split_in,
-)
+from lightning_tricks.data.classification.columns import are_indicators
 from lightning_tricks.data.classification.label_cells import Names, parse_cells
 from lightning_tricks.data.classification.options import LayoutOptions
-from lightning_tricks.data.classification.tables import Row, Table
+from lightning_tricks.data.classification.split_columns import row_splits
+from lightning_tricks.data.classification.tables import NO, YES, Row, Table
 from lightning_tricks.data.folders import class_name
 from lightning_tricks.data.pairing import ImageIndex, folder_of, parts
 
@@ -51,10 +46,9 @@ class LabelFile:
 
     def splits(self) -> list[str | None]:
         """Return the split that the file gives each row."""
-        column = None if self.is_placed else split_column(self.table)
-        if column is None:
+        if self.is_placed:
             return [self.split] * len(self.table.rows)
-        return [split_in(self.table, row, column) for row in self.table.rows]
+        return row_splits(self.table, self.split)
 
     def images(self, index: ImageIndex, strict: bool = True) -> list[str | None]:
         """Return each row's image. Unless `strict`, a name that fits several gives None."""

@@ -15,6 +15,11 @@ from lightning_tricks.data.classification.class_folders import (
     read_class_folders,
     unwrapped,
 )
+from lightning_tricks.data.classification.class_numbers import (
+    folders_by_value,
+    read_names,
+    with_names,
+)
 from lightning_tricks.data.classification.columns import candidate_columns
 from lightning_tricks.data.classification.imagenet import read_in_order
 from lightning_tricks.data.classification.label_cells import sorted_classes
@@ -30,7 +35,6 @@ from lightning_tricks.data.classification.options import (
     FOLDERS,
     LayoutOptions,
     Reading,
-    located,
     shown,
 )
 from lightning_tricks.data.classification.split_folders import (
@@ -39,9 +43,9 @@ from lightning_tricks.data.classification.split_folders import (
     refuse_doubtful_splits,
     refuse_splits_as_classes,
 )
-from lightning_tricks.data.classification.tables import lines_of
 from lightning_tricks.data.folders import class_name, find_images, has_image
 from lightning_tricks.data.labelled import LabelledImages
+from lightning_tricks.data.pairing import parts
 from lightning_tricks.data.report import Report
 from lightning_tricks.data.split_names import HELD_OUT, split_of
 
@@ -51,16 +55,6 @@ NUMBERED = "Numbers taken for positions among the sorted classes, which `names` 
 IN_ORDER = "Lines taken for the labels of the images in the order of their names"
 # A test file with one label for more images than this holds placeholders.
 MAX_ALIKE = 10
-
-
-def read_names(root: Path, options: LayoutOptions) -> list[str]:
-    """Return the classes that the user listed in a file, if any."""
-    if options.names is None:
-        return []
-    names = lines_of(located(root, options.names))
-    if len(set(names)) < len(names):
-        raise ValueError(f"{options.names} lists a class twice.")
-    return names
 
 
 class Layout:
@@ -89,6 +83,8 @@ class Layout:
         for split in HELD_OUT:
             if split in self.folders and split not in self.reading.splits:
                 self._read_held_out_folder(split)
+        if given is None and not self.options.known_classes and len(self.reading.splits) == 1:
+            self.files.refuse_unread_division()
         self._keep_held_out_files_from_training()
         self.reading.format = ", and ".join(self._formats)
         return self.reading
@@ -124,7 +120,7 @@ class Layout:
     def _read_folder(self, split: str) -> None:
         parent = self._class_parent(split)
         images = read_class_folders(parent, self.report, self.options.allow_unlabelled)
-        self._add(split, images, [parent])
+        self._add(split, with_names(images, self.root, self.options), [parent])
         self._formats["class folders"] = None
 
     def _refuse_doubtful_folders(self) -> None:
@@ -202,8 +198,8 @@ class Layout:
         if tables and not self.options.known_classes:
             raise ValueError(
                 f"{self.root} has no class folders, and {tables[0]} has no rows with both the name "
-                "of a training image and a label. Name the label file with `labels`, and the "
-                "folder of the images with `images`."
+                f"of a training image and a label.{self.files.comparison(tables[0])} Mend the "
+                "names, or name the label file with `labels` and the images' folder with `images`."
             )
         self._read_training_folders()
 
@@ -236,21 +232,61 @@ class Layout:
             else:
                 lists.append(file)
         # Such a list says which of the labelled images are held out.
-        self._lists = [file for file in lists if file.split in HELD_OUT]
+        self._lists = [file for file in lists if not set(file.splits()).isdisjoint(HELD_OUT)]
         return labelling
 
     def _place_by_lists(self, rows: list[Labelled]) -> None:
         for file in self._lists:
-            listed = set(file.images(self.files.index, strict=False))
+            images = file.images(self.files.index, strict=False)
+            listed = {
+                image: split
+                for image, split in zip(images, file.splits(), strict=True)
+                if image and split in HELD_OUT
+            }
             # A competition's test file names other images, which may be called like these.
-            placed = [row for row in rows if row.image and row.image in listed and not row.split]
+            movable = (None,) if file.split in HELD_OUT else (None, "train", "trainval")
+            placed = [row for row in rows if row.image in listed and row.split in movable]
             for row in placed:
-                row.split = file.split
+                row.split = listed[str(row.image)]
             if file.split == "val" and not placed:
                 raise ValueError(
                     f"{file.table.path} should hold the val split, but has no labels. Add them, "
                     "or name the files to read with `labels`."
                 )
+
+    def _drop_namesakes(self, rows: list[Labelled]) -> None:
+        """Where each split numbers its images anew, a training row means no held-out image."""
+        if self.folders.get("train", self.root) == self.root:
+            return
+        train = f"{self.folders['train']}{os.sep}"
+        for split in self.folders.keys() & set(HELD_OUT):
+            start = f"{self.folders[split]}{os.sep}"
+            groups = self.files.index.by_stem.values()
+            held = [paths for paths in groups if any(p.startswith(start) for p in paths)]
+            shared = sum(any(p.startswith(train) for p in paths) for paths in held)
+            if train.startswith(start) or 2 * shared <= len(held):
+                continue
+            for row in rows:
+                is_held = row.split == "train" and row.image and row.image.startswith(start)
+                if is_held and len(parts(row.written)) == 1:
+                    row.image = None
+
+    def _names_for(self, rows: list[Labelled], source: str) -> list[str]:
+        """Return the classes that numbers count, or put the numbered folders in their place."""
+        names = read_names(self.root, self.options)
+        train = self.reading.splits.get("train")
+        used = {name for row in rows for name in row.classes}
+        if names or train is None or used <= set(train.classes):
+            return names
+        if not all(map(str.isdecimal, used)):
+            return []
+        folders = folders_by_value(used, train.classes, source)
+        if folders is None:
+            self.report.add(NUMBERED, source)
+            return list(train.classes)
+        for row in rows:
+            row.classes = tuple(folders[number] for number in row.classes)
+        return []
 
     def read_files(self, files: list[LabelFile]) -> None:
         files = self._labelling(files)
@@ -259,17 +295,12 @@ class Layout:
         gathering = Gathering(self.folders, self.options, self.report)
         rows = list(read_rows(files, self.files.index, self.options))
         self._place_by_lists(rows)
+        self._drop_namesakes(rows)
+        names = self._names_for(rows, files[0].table.path)
         gathering.add(rows)
         columns = [t for f in files if f.has_indicators for t in f.indicated_classes.values()]
         if not self.options.label_columns:
             columns = sorted_classes(columns)
-        names = read_names(self.root, self.options)
-        train = self.reading.splits.get("train")
-        if train is not None and not names:
-            used = {name for row in rows for name in row.classes}
-            if all(map(str.isdecimal, used)) and not used <= set(train.classes):
-                names = list(train.classes)
-                self.report.add(NUMBERED, files[0].table.path)
         for split, images in gathering.splits(list(dict.fromkeys(columns)), names).items():
             sources = {row.table.path: None for row in gathering.entries[split].values()}
             self._add(split, images, list(sources))
@@ -277,7 +308,8 @@ class Layout:
         for file in files:
             if file.split in HELD_OUT and file.split not in self.reading.splits:
                 raise ValueError(f"{file.table.path} labels none of the images in {self.root}.")
-        self._report_unnamed({row.image for row in rows if row.image})
+        used = {path for images in self.reading.splits.values() for path in images.images.tolist()}
+        self._report_unnamed(used | {row.image for row in rows if row.image})
 
     def _report_unnamed(self, named: set[str]) -> None:
         # The file may have drawn on a folder that is called like no split.
@@ -335,10 +367,11 @@ def _as_they_lie(classes: list[Path]) -> LabelledImages:
 def _described(file: LabelFile) -> str:
     if not file.columns:
         return "lists of images in class folders"
+    titles = file.table.titles
+    labels = "labels in " + ", ".join(titles[column] for column in file.columns)
     if file.has_indicators:
-        return "a label file with a column for each class"
-    titles = ", ".join(file.table.titles[column] for column in file.columns)
-    return f"a label file (column {titles})"
+        labels = "a column for each class"
+    return f"a label file (images in column {titles[file.table.image_column]}, {labels})"
 
 
 def read_test_folder(root: Path, options: LayoutOptions, report: Report) -> LabelledImages:
@@ -350,4 +383,4 @@ def read_test_folder(root: Path, options: LayoutOptions, report: Report) -> Labe
         layout.read_files([LabelFile(file.table, "train", is_placed=True) for file in files])
     if "train" in layout.reading.splits:
         return layout.reading.splits["train"]
-    return read_class_folders(root, report, options.allow_unlabelled)
+    return with_names(read_class_folders(root, report, options.allow_unlabelled), root, options)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from lightning_tricks.data.classification.class_numbers import read_names
 from lightning_tricks.data.classification.huggingface import is_huggingface, read_huggingface
-from lightning_tricks.data.classification.layout import read_names
 from lightning_tricks.data.classification.options import LayoutOptions, Reading
 from lightning_tricks.data.classification.torch_datasets import read_torch_dataset
 from lightning_tricks.data.report import Report

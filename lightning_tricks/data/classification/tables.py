@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from lightning_tricks.data.classification.json_tables import json_rows
 from lightning_tricks.data.folders import IMAGE_SUFFIXES
-from lightning_tricks.data.pairing import ImageIndex, parts
+from lightning_tricks.data.pairing import ImageIndex, image_stem, parts
 from lightning_tricks.storage.files import read_text
 
 TABLE_SUFFIXES = ".csv", ".tsv", ".txt", ".json", ".jsonl"
@@ -24,10 +24,17 @@ DELIMITERS = ",", "\t", ";", "|", SPACES
 _SUFFIX = "|".join(re.escape(suffix) for suffix in IMAGE_SUFFIXES)
 NAME_WITH_SPACES = re.compile(rf"(.*?(?:{_SUFFIX}))(?:\s+(.*))?", re.IGNORECASE)
 IMAGE_HEADER = re.compile(r"id$|file|image|img|name|path|url|photo|picture", re.IGNORECASE)
+LABEL_TITLE = re.compile(
+    r"(true|gt|finding|image|img)?"
+    r"(labels?|class(es)?|categor(y|ies)|targets?|tags?|choices?|breeds?|species|genres?|diagnosis"
+    r"|dx|y)(names?|ids?|index|idx|num(ber)?)?"
+)
 #: What pandas and R call the column of row numbers.
 UNNAMED = re.compile(r"(unnamed: ?\d+|index|#)?", re.IGNORECASE)
 NUMBER = re.compile(r"[+-]?\d+(\.\d*)?")
 SCIENTIFIC = re.compile(r"-?\d\.?(\d*)[eE]\+(0?\d)")
+YES = "1", "1.0", "true", "yes", "y", "x"
+NO = "0", "0.0", "false", "no", "n"
 INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a")) | {0xA0: " "}
 
 
@@ -49,6 +56,7 @@ class Table:
         rows: Those that name an image.
         image_column: The position of the images' names.
         strays: The other rows below the header.
+        given_labels: The titles that the user gave as `label_column`.
     """
 
     path: str
@@ -56,6 +64,7 @@ class Table:
     rows: list[Row]
     image_column: int
     strays: list[Row] = field(default_factory=list)
+    given_labels: Sequence[str] = ()
 
     @property
     def titles(self) -> list[str]:
@@ -65,6 +74,14 @@ class Table:
 
     def values(self, column: int) -> list[str]:
         return [row.cell(column) for row in self.rows]
+
+    def distinct(self, column: int) -> set[str]:
+        return {value.casefold() for value in set(self.values(column))} - {""}
+
+    def is_one_hot(self, columns: Sequence[int]) -> bool:
+        is_roboflows = self.path.endswith("_classes.csv")
+        counts = (sum(row.cell(c).casefold() in YES for c in columns) for row in self.rows)
+        return is_roboflows or all(count == 1 for count in counts)
 
     def column(self, title: str) -> int | None:
         folded = [own.casefold() for own in self.titles]
@@ -87,6 +104,10 @@ def clean(cell: str) -> str:
     if number and len(number[1]) >= int(number[2]) and float(cell).is_integer():
         return str(int(float(cell)))
     return cell
+
+
+def plain_title(title: str) -> str:
+    return re.sub(r"[\W_]", "", title.casefold())
 
 
 def has_image_suffix(cell: str) -> bool:
@@ -139,7 +160,7 @@ def read_table(path: str, index: ImageIndex, image_column: str | None) -> Table 
     body = rows if start is None else rows[start + 1 :]
     # Files that were joined end to end repeat their header.
     table = Table(path, header, [row for row in body if row.cells != header], best)
-    table.image_column = _image_column(table, scores, image_column)
+    table.image_column = _image_column(table, index, scores, image_column)
     named = []
     for row in table.rows:
         if row.cell(table.image_column) in index:
@@ -238,7 +259,9 @@ def _header_row(rows: list[Row], column: int, first: int) -> int | None:
     return None
 
 
-def _image_column(table: Table, scores: dict[int, tuple[bool, int]], given: str | None) -> int:
+def _image_column(
+    table: Table, index: ImageIndex, scores: dict[int, tuple[bool, int]], given: str | None
+) -> int:
     if given is not None:
         column = table.column(given)
         if column is None:
@@ -248,13 +271,18 @@ def _image_column(table: Table, scores: dict[int, tuple[bool, int]], given: str 
     has_suffixes, most = max(scores.values())
     close = [c for c, score in scores.items() if score >= (has_suffixes, 0.8 * most)]
     close = [c for c in close if not UNNAMED.fullmatch(titles.get(c, ""))] or close
-    close = [c for c in close if IMAGE_HEADER.search(titles.get(c, ""))] or close
-    stems = {tuple(parts(row.cell(column))[-1] for row in spread(table.rows)) for column in close}
-    if len(stems) > 1 and table.header and len(table.rows) > 2:
+    close = [c for c in close if not LABEL_TITLE.fullmatch(plain_title(titles.get(c, "")))] or close
+    if len(close) == 1:
+        return close[0]
+    # In a sample, a column of widths or ages may differ as often as the names do.
+    counts = {c: sum(name in index for name in set(table.values(c))) for c in close}
+    close = [c for c in close if counts[c] >= 0.8 * max(counts.values())]
+    stems = {tuple(map(image_stem, table.values(column))) for column in close}
+    if len(stems) > 1 and len(table.rows) > 2:
         raise UnreadableTableError(
             f"In {table.path}, the columns {[titles.get(c) for c in close]} could each name the "
             "images. Choose with `image_column`."
         )
     if len(stems) > 1:
-        return close[0]
+        return next((c for c in close if IMAGE_HEADER.search(titles.get(c, ""))), close[0])
     return max(close, key=lambda column: len(table.rows[0].cell(column)) if table.rows else 0)

@@ -1,6 +1,7 @@
 """Any map-style torch `Dataset` of images and labels."""
 
 import threading
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,13 +9,14 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
 from torchvision import transforms
 from torchvision.transforms import v2
 
 from lightning_tricks.core.preserve import preserved_rng, seed_generators
 from lightning_tricks.core.progress import progress
 from lightning_tricks.data.classification.held_labels import labelled_rows
+from lightning_tricks.data.classification.label_cells import sorted_classes
 from lightning_tricks.data.classification.options import LayoutOptions
 from lightning_tricks.data.decoding import Held, UnreadableImageError
 from lightning_tricks.data.identities import key_of
@@ -35,7 +37,13 @@ class TorchStore(ImageStore):
         self.dataset = dataset
         self.image_keys = IMAGE_KEYS if options.image_column is None else (options.image_column,)
         self.label_keys = options.label_columns[:1] or LABEL_KEYS
-        self.normalisation = _normalisation(getattr(_innermost(dataset), "transform", None))
+        found = [_normalisation(getattr(part, "transform", None)) for part in _parts(dataset)]
+        if any(own != found[0] for own in found):
+            raise ValueError(
+                "The joined datasets are normalised differently. Take `Normalize` out of their "
+                "transforms, and set ImageData's `mean` and `std`."
+            )
+        self.normalisation = found[0]
 
     def item(self, row: int) -> tuple[Image.Image, Any]:
         with _ONE_READER:
@@ -103,8 +111,43 @@ def _channels_last(image: Tensor | np.ndarray) -> np.ndarray:
     raise ValueError(f"An image must have 1, 3 or 4 channels, but is shaped {pixels.shape}.")
 
 
-def _innermost(dataset: Any) -> Any:
-    return _innermost(dataset.dataset) if isinstance(dataset, Subset) else dataset
+def _parts(dataset: Any) -> list[Any]:
+    """Return the datasets within any subsets and concatenations."""
+    if isinstance(dataset, ConcatDataset):
+        return [part for inner in dataset.datasets for part in _parts(inner)]
+    return _parts(dataset.dataset) if isinstance(dataset, Subset) else [dataset]
+
+
+def _part_with(dataset: Any, row: int) -> Any:
+    if isinstance(dataset, ConcatDataset):
+        place = bisect_right(dataset.cumulative_sizes, row)
+        start = dataset.cumulative_sizes[place - 1] if place else 0
+        return _part_with(dataset.datasets[place], row - start)
+    if isinstance(dataset, Subset):
+        return _part_with(dataset.dataset, int(dataset.indices[row]) % len(dataset.dataset))  # type: ignore[arg-type]
+    return dataset
+
+
+def _classes(part: Any) -> list[str]:
+    # A transform may number the labels anew.
+    if getattr(part, "target_transform", None) is not None:
+        return []
+    return [str(name) for name in getattr(part, "classes", [])]
+
+
+def _named_by_part(dataset: Any, labels: Mapping[int, Any], split: str) -> dict[int, str]:
+    """Name each label by the classes of the dataset that it comes from."""
+    classes = {id(part): _classes(part) for part in _parts(dataset)}
+    named = {}
+    for row, label in labels.items():
+        own = classes[id(_part_with(dataset, row))]
+        if not (isinstance(label, int | np.integer) and 0 <= label < len(own)):
+            raise ValueError(
+                f"The joined datasets have different classes, and the label of {split}[{row}] "
+                "cannot be named by those of its own. Give all of them the same `classes`."
+            )
+        named[row] = own[label]
+    return named
 
 
 def _normalisation(transform: Any) -> tuple[list[float], list[float]] | None:
@@ -135,7 +178,7 @@ def read_torch_dataset(
         )
     store = TorchStore(dataset, options)
     store.keys = np.zeros(len(dataset), np.int64)
-    labels = {}
+    labels: dict[int, Any] = {}
     with preserved_rng(torch.device("cpu")):
         for row in progress(range(len(dataset)), "Reading the dataset"):
             try:
@@ -147,8 +190,17 @@ def read_torch_dataset(
             for seed, row in enumerate(list(labels)[:COMPARED_ITEMS])
         )
     report.refuse_heavy_losses({UNREADABLE: "Replace or remove them."}, len(labels))
-    inner = _innermost(dataset)
-    # A transform may number the labels anew.
-    if not names and getattr(inner, "target_transform", None) is None:
-        names = [str(name) for name in getattr(inner, "classes", [])]
+    lists = {tuple(_classes(part)) for part in _parts(dataset)}
+    every = {name for own in lists for name in own}
+    is_joined = len(_parts(dataset)) > 1
+    if is_joined and options.known_classes and every.isdisjoint(options.known_classes):
+        # The restored run knows its classes by their numbers, or by `names`.
+        lists = set()
+    if len(lists - {()}) > 1:
+        if names and not every <= set(names):
+            raise ValueError(f"`names` lacks the datasets' classes {sorted(every - set(names))}.")
+        labels = _named_by_part(dataset, labels, split)
+        names = names or sorted_classes(every)
+    elif len(lists) == 1:
+        names = names or lists.pop()
     return labelled_rows(store, split, labels, names, options, report)
