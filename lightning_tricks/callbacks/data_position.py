@@ -152,18 +152,18 @@ class DataPosition:
 
     def _inexact_cause(self, saved: dict[str, Any], within_epoch: bool) -> str | None:
         loaders = self._loaders
-        workers = drawing_workers(self._trainer)
-        if (saved.get("workers") or workers) != workers:
-            return (
-                "the checkpoint was trained with another number of workers, which draws other "
-                "random numbers. Set num_workers as it was."
-            )
         if all(hasattr(loader, "state_dict") for loader in loaders):
             return None
         if any(map(_has_unseeded_workers, loaders)):
             return (
                 "what persistent workers draw cannot be restored. Use a ResumableLoader, or set "
                 "persistent_workers=False."
+            )
+        workers = drawing_workers(self._trainer)
+        if (saved.get("workers") or workers) != workers:
+            return (
+                "the checkpoint was trained with another number of workers, which draws other "
+                "random numbers. Set num_workers as it was."
             )
         if not self._can_restart():
             return "a training loader can be neither started again nor restored. Use DataLoaders."

@@ -116,8 +116,8 @@ def test_the_summary_says_how_the_folder_was_read(caplog):
         "  val      4 image(s), from val",
         "  classes  2: cat, dog",
         "  size     8x8, colour",
-        "  Left out, because the folder is no split: 1",
-        "  Left out, because the folder has no labels: 1",
+        "  Folders left out, because they are no split: 1",
+        "  Folders left out, because they have no labels: 1",
     ]
 
 
@@ -463,7 +463,7 @@ def test_a_missing_training_image_is_not_its_namesake_in_the_test_folder():
     images("train", [1, 2, 3])
     images("test", [1, 2, 3, 4])
     write("train.csv", ",id,label\n0,1,a\n1,2,b\n2,3,a\n3,4,b\n")
-    assert reported() == {"because the image is missing": 1, "because the folder has no labels": 1}
+    assert reported() == {"because the image is missing": 1, "because they have no labels": 1}
 
 
 def test_held_out_images_beyond_the_levels_are_named():

@@ -26,7 +26,7 @@ NO_CLASS = "Left out, because it is in no class folder"
 NO_IMAGE_SUFFIX = "Left out, because its name does not end like an image's"
 #: What Windows and `predict` leave beside images.
 CLUTTER = "thumbs.db", "desktop.ini", DRAWN_BOXES
-OUR_OUTPUT = "Left out, because one of our commands wrote it"
+OUR_OUTPUT = "Folders left out, because one of our commands wrote them"
 SAMPLED = re.compile(r"[\\/]\d+_[^\\/]*[\\/]seed_\d+(_truncation_.+)?\.png")
 #: Folders with these names hold images, and are no class.
 CONTAINERS = "images", "image", "imgs", "img", "data", "jpegimages"

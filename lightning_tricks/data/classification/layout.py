@@ -50,7 +50,7 @@ from lightning_tricks.data.report import Report
 from lightning_tricks.data.split_names import HELD_OUT, split_of
 
 UNNAMED_IMAGE = "Left out, because no label file names it"
-UNLABELLED_FOLDER = "Left out, because the folder has no labels"
+UNLABELLED_FOLDER = "Folders left out, because they have no labels"
 NUMBERED = "Numbers taken for positions among the sorted classes, which `names` would overrule"
 IN_ORDER = "Lines taken for the labels of the images in the order of their names"
 # A test file with one label for more images than this holds placeholders.

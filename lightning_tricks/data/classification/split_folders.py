@@ -16,7 +16,7 @@ from lightning_tricks.data.split_names import (
     split_words,
 )
 
-NO_SPLIT = "Left out, because the folder is no split"
+NO_SPLIT = "Folders left out, because they are no split"
 NAME_THEM = "Name the folder of each split with `images`, as in {train: a, val: b}"
 POOL_THEM = "If every folder here is a class, set `images` to `.`"
 
