@@ -3,9 +3,10 @@
 import os
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from lightning_tricks.data.folders import IMAGE_SUFFIXES
@@ -98,6 +99,14 @@ def _folders(path: str) -> list[Hashable]:
     return list(parts(path)[:-1])
 
 
+class Mention(NamedTuple):
+    """A name, the file or folder of labels that has it, and the images that it may mean."""
+
+    name: str
+    source: str
+    images: list[str]
+
+
 class ImageIndex:
     """Image files by their names without folder and suffix.
 
@@ -162,12 +171,74 @@ class ImageIndex:
         left = left.narrowed([("name", parts(name)[-1]), ("spelling", _name_of(name))])
         return left.paths
 
+    def without_strays(self, mentions: Sequence[Mention]) -> list[list[str]]:
+        """Return each mention's images, less the namesakes of an image that is gone.
+
+        A name alone cannot tell that from an image that was moved. The names around it can.
+        """
+        found = [mention.images for mention in mentions]
+        by_source = defaultdict(list)
+        for row, mention in enumerate(mentions):
+            if mention.images:
+                by_source[mention.source].append(row)
+        for rows in by_source.values():
+            by_folder = defaultdict(list)
+            for row in rows:
+                by_folder[folder_of(mentions[row].name)].append(row)
+            for own in by_folder.values():
+                avoided = self._avoided_folders([mentions[row] for row in own])
+                for row in own if avoided else ():
+                    found[row] = [image for image in found[row] if folder_of(image) not in avoided]
+            # Where most of a file's paths are true, the others lead nowhere.
+            true = {
+                row: [image for image in found[row] if self._is_at(mentions[row].name, image)]
+                for row in rows
+                if folder_of(mentions[row].name)
+            }
+            if 2 * sum(map(bool, true.values())) > len(rows):
+                for row, images in true.items():
+                    found[row] = images
+        return found
+
+    def _is_at(self, name: str, image: str) -> bool:
+        """Tell whether an image is in or below the folder that a name gives."""
+        folders = parts(image)[-2:-1] + parts(image.removeprefix(self.root))[:-1]
+        return any(folder in folders for folder in parts(name)[-2:-1])
+
+    def _avoided_folders(self, mentions: list[Mention]) -> set[str]:
+        """Return the folders that these names pass over wherever they have a choice."""
+        landed = Counter(folder_of(image) for mention in mentions for image in mention.images)
+        if len(landed) == 1:
+            return set()
+        chosen = [mention.images[0] for mention in mentions if len(mention.images) == 1]
+        chosen = [image for image in chosen if len(self.by_stem[image_stem(image)]) > 1]
+        stems = set(map(image_stem, chosen))
+        is_written = any(self._is_at(mentions[0].name, image) for image in chosen)
+        # Unless the names spell out their folder, a few chance namesakes prove nothing.
+        return {
+            folder
+            for folder in landed.keys() - set(map(folder_of, chosen))
+            if len(stems & self._stems_in[folder]) >= (1 if is_written else landed[folder])
+        }
+
+    @cached_property
+    def _stems_in(self) -> dict[str, set[str]]:
+        stems = defaultdict(set)
+        for stem, paths in self.by_stem.items():
+            for path in paths:
+                stems[folder_of(path)].add(stem)
+        return stems
+
     def find(self, name: str, source: str) -> str | None:
         """Return the one image that the file `source` calls `name`, or None if there is none."""
-        found = self.candidates(name, source)
-        if len(found) > 1:
-            raise ValueError(
-                f"{source} could mean {found[0]} or {found[1]}. Name the folder of the images "
-                "with `images`, or remove one of the two."
-            )
-        return found[0] if found else None
+        return only_image(self.candidates(name, source), source)
+
+
+def only_image(found: list[str], source: str) -> str | None:
+    """Return the image, if any, that a name in the file `source` fits. Refuse several."""
+    if len(found) > 1:
+        raise ValueError(
+            f"{source} could mean {found[0]} or {found[1]}. Name the folder of the images "
+            "with `images`, or remove one of the two."
+        )
+    return found[0] if found else None

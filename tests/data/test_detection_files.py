@@ -103,6 +103,7 @@ def test_one_report_lists_what_was_clipped_dropped_and_assumed():
 
 def test_class_names_in_yaml_stay_text():
     dataset("yolo")
+    Path("obj.names").unlink()
     write("data.yaml", "names: [no, 010, 1e3]")
     assert read().class_names == ["no", "010", "1e3"]
 
@@ -170,6 +171,7 @@ def test_the_limit_on_classes_holds_in_each_format(kind, monkeypatch):
 @pytest.mark.parametrize("key", ["train", "path", "names"])
 def test_aliases_in_yaml_are_followed_but_never_blown_up(key):
     dataset("yolo")
+    Path("obj.names").unlink()
     write("data.yaml", "all: &a [x, y, z]\nnames: *a")
     assert read().class_names == ["x", "y", "z"]
     levels = "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(21))
@@ -263,7 +265,7 @@ def test_a_stated_size_that_contradicts_the_image_is_reported():
     assert read_back(read(on_size_mismatch="rescale"), "train")[1] == [(1, 6, 8, 62, 40)]
     for path in Path("images").iterdir():
         Image.new("RGB", (40, 80)).save(path)
-    with pytest.raises(ValueError, match="EXIF rotation"):
+    with pytest.raises(ValueError, match=r"(?s)contradicts the image.*on_size_mismatch"):
         read()
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_tricks.data.decoding import Size, image_size
+from lightning_tricks.data.decoding import Size, _orientation, image_size, opened
 from lightning_tricks.data.detection.annotations import Annotations, Box, Entry
 from lightning_tricks.data.detection.boxed import BOX, BoxedImages
 from lightning_tricks.data.remembered import UNKNOWN, remembered
@@ -16,15 +16,24 @@ from lightning_tricks.data.verifying import decode_each
 
 SizeMismatch = Literal["drop", "rescale", "keep"]
 CONTRADICTED = "Left out, because the annotated size contradicts the image"
+UNTURNED = (
+    "Left out, because the annotated size is that before the image's EXIF rotation "
+    "(see --data.on_size_mismatch)"
+)
 REMEDIES = {
     NO_IMAGE: "Name the folder of the images with --data.images.",
     UNREADABLE: "Replace or remove them.",
     CONTRADICTED: (
         "If the images were resized after annotation, set --data.on_size_mismatch rescale. If only "
-        "the stated sizes are wrong, set it to keep. If the sides are swapped, the boxes were "
-        "drawn without the images' EXIF rotation: remove that tag."
+        "the stated sizes are wrong, set it to keep."
+    ),
+    UNTURNED: (
+        "If the boxes were drawn on the unrotated images, --data.on_size_mismatch rescale turns "
+        "them. If they were drawn on the upright images, set it to keep."
     ),
 }
+#: For each EXIF orientation that swaps the axes: whether x and y are mirrored after that.
+MIRRORED = {5: (False, False), 6: (True, False), 7: (True, True), 8: (False, True)}
 SIDE_RANGE = 2**32
 # Six decimals of a normalised coordinate are off by less than this, in pixels.
 ROUNDING = 0.02
@@ -48,13 +57,43 @@ def image_sizes(files: list[str]) -> tuple[NDArray[np.int64], dict[int, str]]:
     return sizes, {row: errors[file] for row, file in enumerate(files) if file in errors}
 
 
-def _fits(entry: Entry, size: Size, on_mismatch: SizeMismatch, report: Report) -> bool:
+def _missed_turn(entry: Entry, size: Size) -> tuple[bool, bool] | None:
+    """Return the image's `MIRRORED`, if the annotation has it lying as it is stored."""
+    if entry.size is None or (entry.size[0] - entry.size[1]) * (size[0] - size[1]) >= 0:
+        return None
+    with opened(entry.image) as image:
+        orientation = _orientation(image)
+    return MIRRORED.get(orientation) if isinstance(orientation, int) else None
+
+
+def _turned(entry: Entry, mirrored: tuple[bool, bool], normalised: bool) -> Entry:
+    """Return the entry as if it had been made on the upright image."""
+    assert entry.size
+    size = entry.size[1], entry.size[0]
+    height, width = (1, 1) if normalised else size
+    boxes = []
+    for box in entry.boxes:
+        x1, x2 = (width - box.y2, width - box.y1) if mirrored[0] else (box.y1, box.y2)
+        y1, y2 = (height - box.x2, height - box.x1) if mirrored[1] else (box.x1, box.x2)
+        boxes.append(box._replace(x1=x1, y1=y1, x2=x2, y2=y2))
+    return replace(entry, boxes=boxes, size=size)
+
+
+def _fitted(
+    entry: Entry, size: Size, normalised: bool, on_mismatch: SizeMismatch, report: Report
+) -> Entry | None:
+    """Return the entry to use for an image of this size, or None to leave it out."""
     if entry.size is None or entry.size == size:
-        return True
+        return entry
     sizes = "{1}x{0}, but {2} is {4}x{3}".format(*entry.size, entry.image, *size)
     reasons = {"drop": CONTRADICTED, "rescale": "Boxes rescaled", "keep": "Stated size ignored"}
+    turn = _missed_turn(entry, size)
+    if turn:
+        reasons |= {"drop": UNTURNED, "rescale": "Boxes turned by the image's EXIF rotation"}
     report.add(reasons[on_mismatch], f"{entry.source} says {sizes}")
-    return on_mismatch != "drop"
+    if on_mismatch == "drop":
+        return None
+    return _turned(entry, turn, normalised) if turn and on_mismatch == "rescale" else entry
 
 
 def checked(
@@ -62,14 +101,16 @@ def checked(
 ) -> BoxedImages:
     """Return the entries whose images fit them, with boxes clipped and empty ones dropped."""
     sizes, errors = image_sizes([entry.image for entry in entries])
-    kept = []
+    kept: dict[int, Entry] = {}
     for row, (height, width) in enumerate(sizes.tolist()):
         if row in errors:
             report.add(UNREADABLE, errors[row])
-        elif _fits(entries[row], (height, width), on_mismatch, report):
-            kept.append(row)
-    entries = [entries[row] for row in kept]
-    sizes = sizes[kept]
+            continue
+        fitted = _fitted(entries[row], (height, width), annotations.normalised, on_mismatch, report)
+        if fitted:
+            kept[row] = fitted
+    entries = list(kept.values())
+    sizes = sizes[list(kept)]
     boxes = [box for entry in entries for box in entry.boxes]
     table = np.fromiter(chain.from_iterable(boxes), float).reshape(-1, len(Box._fields))
     owners = np.repeat(np.arange(len(entries)), [len(entry.boxes) for entry in entries])

@@ -80,7 +80,8 @@ class DetectionData(SplitData):
         lists: For each split, the text files that name its images.
         annotation_format: The format to read where one folder holds several.
         on_size_mismatch: Where an annotation states another size than its image has, `drop` the
-            image, `rescale` the boxes or `keep` them.
+            image, `rescale` the boxes or `keep` them. `rescale` also turns boxes that were drawn
+            before the EXIF rotation.
         memory_limit_gb: A split that is larger than this when decoded is streamed from disk.
         num_workers: Processes that prepare batches; by default none for a model on the CPU, and
             otherwise the free cores, up to 8.
@@ -161,6 +162,7 @@ class DetectionData(SplitData):
         self._network_resize: Resize = "letterbox"
         self._restored: StoredFormat | None = None
         self._lenient = False
+        self._predates_doubts = False
 
     @cached_property
     def _contents(self) -> Contents:
@@ -173,7 +175,15 @@ class DetectionData(SplitData):
             return Contents(scenes, categories, "scenes", dict.fromkeys(scenes, "digits"))
         report = Report()
         with paused_collector():
-            layout = Layout(root.resolve(), self.annotations, self.images, report, self._lenient)
+            lenient = self._lenient or self._predates_doubts
+            layout = Layout(
+                root.resolve(),
+                self.annotations,
+                self.images,
+                report,
+                lenient,
+                self._predates_doubts,
+            )
             choices = Choices(self.annotation_format, self.names, self.long_rows)
             format, found = read_annotations(layout, choices)
             report.refuse_heavy_losses(REMEDIES, len(found.entries))
@@ -201,7 +211,7 @@ class DetectionData(SplitData):
 
     def _listing_of(self, source: dict[str, Any]) -> Listing:
         data = DetectionData(**source)
-        data._lenient = True
+        data._predates_doubts = True
         return data.listing
 
     @property
@@ -262,13 +272,13 @@ class DetectionData(SplitData):
 
     def state_dict(self) -> dict[str, Any]:
         state = {"resize": self.resize, "levels": self.levels, "split": self._split_state()}
-        return asdict(self.categories) | state | {"predates_doubts": self._lenient}
+        return asdict(self.categories) | state | {"predates_doubts": self._predates_doubts}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         restored = StoredFormat.read(state_dict)
         self._restore_split(state_dict)
         self._restored = restored
-        self._lenient = restored.predates_doubts and self._history is not None
+        self._predates_doubts = restored.predates_doubts and self._history is not None
         self._forget_outdated()
 
     def summary(self) -> DataSummary:
@@ -358,7 +368,9 @@ class DetectionData(SplitData):
         known: dict[str, Any] = {}
         if root.is_dir() and root.resolve() in paths[0].parent.resolve().joinpath("_").parents:
             # New images in the dataset's folders must not stop a prediction.
-            listing = self._listing_of({key: getattr(self, key) for key in self.SOURCE_ARGUMENTS})
+            data = DetectionData(**{key: getattr(self, key) for key in self.SOURCE_ARGUMENTS})
+            data._lenient = True
+            listing = data.listing
             for split in (listing[name] for name in SPLITS if name in listing):
                 known |= zip(split.images.tolist(), split.ids.tolist(), strict=True)
         ids = [known.get(str(path.parent.resolve() / path.name)) for path in paths]

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from lightning_tricks.data.detection.formats.documents import (
     read_yaml,
 )
 from lightning_tricks.data.folders import find_files, is_image
-from lightning_tricks.data.pairing import ImageIndex, folder_of
+from lightning_tricks.data.pairing import ImageIndex, Mention, folder_of, only_image
 from lightning_tricks.data.report import Report
 
 Paths = str | Path | Mapping[str, str | Path]
@@ -31,6 +31,8 @@ class Layout:
         images: The folder that holds the images, or one for each split.
         report: Takes what is left out or assumed.
         lenient: Only report a doubtful reading, since a run has already trained on it.
+        as_of_old_run: Pass over the signs that a run which predates the doubts did not know. Its
+            split can only be rebuilt from the images as it saw them.
     """
 
     def __init__(
@@ -40,10 +42,12 @@ class Layout:
         images: Paths | None,
         report: Report,
         lenient: bool = False,
+        as_of_old_run: bool = False,
     ) -> None:
         self.root = root
         self.report = report
         self.lenient = lenient
+        self.as_of_old_run = as_of_old_run
         self.files = _data_files(root)
         #: The split of each file that the caller placed in one.
         self.given_splits: dict[str, str] = {}
@@ -81,13 +85,20 @@ class Layout:
             raise ValueError(f"{problem} {remedy}")
         self.report.add("Doubtful, and read as when the run trained", problem)
 
-    def find_image(self, name: str, source: str, likely: Collection[str] = ()) -> str | None:
-        """Return the image that `source` calls `name`, and not a mask that is named like it."""
+    def candidates(self, name: str, source: str, likely: Collection[str] = ()) -> list[str]:
+        """Return the images that `source` may call `name`, and not a mask that is named so."""
         found = self.index.candidates(name, source)
-        if len(found) > 1:
-            photos = [path for path in found if not self._is_mask(path)]
-            found = [path for path in found if path in likely] or photos
-        return found[0] if len(found) == 1 else self.index.find(name, source)
+        if len(found) == 1:
+            return found
+        photos = [path for path in found if not self._is_mask(path)]
+        return [path for path in found if path in likely] or photos or found
+
+    def find_images(self, mentions: Sequence[Mention]) -> list[str | None]:
+        """Return the image that each mention means, or None if that is missing."""
+        found = [mention.images for mention in mentions]
+        if not self.as_of_old_run:
+            found = self.index.without_strays(mentions)
+        return list(map(only_image, found, (mention.source for mention in mentions)))
 
     def _is_mask(self, image: str) -> bool:
         return bool(MASK_FOLDER.search(folder_of(self.relative(image))))

@@ -1,7 +1,7 @@
 """Reading a dataset's annotations, and pairing each with its image."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -13,7 +13,7 @@ from lightning_tricks.data.detection.formats.names import NAME_FILES, read_names
 from lightning_tricks.data.detection.formats.yolo_txt import LongRows, has_rows, read_yolo
 from lightning_tricks.data.detection.layout import Layout
 from lightning_tricks.data.detection.recognising import Recognition
-from lightning_tricks.data.pairing import folder_of, parts
+from lightning_tricks.data.pairing import Mention, folder_of, parts
 from lightning_tricks.data.report import NO_IMAGE, TOLERATED_IMAGES
 from lightning_tricks.data.split_names import split_of
 
@@ -21,6 +21,7 @@ Unlabelled = Literal["background", "skip"]
 # YOLO sets have up to a tenth of images that show no object. Far more means unfinished labelling.
 MAX_BACKGROUND_SHARE = 0.2
 NOT_ANNOTATED = "Left out, because there is no annotation"
+CHOOSE_NAMES = "Choose with --data.names, or remove the wrong one."
 CHOOSE_FILES = "Mend or remove that file, or name the files to read with --data.annotations."
 
 
@@ -55,7 +56,7 @@ def read_annotations(layout: Layout, choices: Choices) -> tuple[Format, Annotati
         annotations = classes.annotations(entries, normalised=format == "label_studio")
     for path in sorted(files.keys() - {entry.source for entry in annotations.entries}):
         _note_empty_file(layout, path)
-    annotations.entries = _paired(layout, annotations.entries)
+    annotations.entries = _paired(layout, annotations.entries, format in PER_IMAGE)
     return format, annotations
 
 
@@ -93,16 +94,18 @@ def _in_split_order(layout: Layout, files: dict[str, Any]) -> dict[str, Any]:
     return {path: files[path] for path in paths}
 
 
-def _names_files(layout: Layout, label_files: Iterable[str]) -> dict[str, str | None]:
+def _names_files(layout: Layout, label_files: Collection[str]) -> dict[str, str | None]:
     """Give each label file the list of classes in its own folder, or in the nearest one above."""
-    candidates = layout.dataset_yamls or [
+    lists = [
         path
         for path in sorted({*layout.files, *layout.sources})
-        if path.lower().endswith(NAME_FILES) and Path(path).stem not in layout.index
+        if path.lower().endswith(NAME_FILES)
+        and Path(path).stem not in layout.index
+        and path not in label_files
     ]
-    by_folder = defaultdict(list)
-    for path in candidates:
-        by_folder[Path(path).parent].append(path)
+    candidates = layout.dataset_yamls or lists
+    by_folder = _by_folder(candidates)
+    rivals = _by_folder(lists if layout.dataset_yamls else [])
     chosen: dict[str, str | None] = {}
     elsewhere: list[str] = []
     for path in label_files:
@@ -111,7 +114,34 @@ def _names_files(layout: Layout, label_files: Iterable[str]) -> dict[str, str | 
             if above is None:
                 elsewhere = elsewhere or _nearest(candidates, path)
             chosen[folder_of(path)] = _one_of(above or elsewhere)
+            _doubt_nearer_lists(layout, path, chosen[folder_of(path)], rivals)
     return {path: chosen[folder_of(path)] for path in label_files}
+
+
+def _by_folder(paths: list[str]) -> dict[Path, list[str]]:
+    by_folder = defaultdict(list)
+    for path in paths:
+        by_folder[Path(path).parent].append(path)
+    return by_folder
+
+
+def _doubt_nearer_lists(
+    layout: Layout, label_file: str, yaml: str | None, lists: dict[Path, list[str]]
+) -> None:
+    """Stop at a list that contradicts the YAML file and is as near. Either may be the stale one."""
+    if yaml is None:
+        return
+    for folder in Path(label_file).parents:
+        for other in lists.get(folder, ()):
+            try:
+                pairs = zip(read_names(yaml), read_names(other), strict=False)
+            except ValueError:
+                continue
+            # A list that only ends sooner gives no number another meaning.
+            if any(first != second for first, second in pairs):
+                layout.doubt(f"{yaml} and {other} name other classes.", CHOOSE_NAMES)
+        if folder == Path(yaml).parent:
+            return
 
 
 def _nearest(candidates: list[str], reference: str) -> list[str]:
@@ -127,17 +157,25 @@ def _one_of(names_files: list[str]) -> str | None:
         first = read_names(names_files[0])
         for other in names_files[1:]:
             if read_names(other) != first:
-                raise ValueError(
-                    f"{names_files[0]} and {other} name other classes. Choose with --data.names."
-                )
+                raise ValueError(f"{names_files[0]} and {other} name other classes. {CHOOSE_NAMES}")
     return names_files[0] if names_files else None
 
 
-def _paired(layout: Layout, entries: list[Entry]) -> list[Entry]:
+def _mention(layout: Layout, entry: Entry, per_image: bool) -> Mention:
+    for name in entry.names:
+        if images := layout.candidates(name, entry.source):
+            break
+    if per_image:
+        # The folder of such a file says more than a path within it, which may be stale.
+        return Mention(parts(name)[-1], folder_of(entry.source), images)
+    return Mention(name, entry.source, images)
+
+
+def _paired(layout: Layout, entries: list[Entry], per_image: bool) -> list[Entry]:
     paired: dict[str, Entry] = {}
-    for entry in entries:
-        images = (layout.find_image(name, entry.source) for name in entry.names)
-        entry.image = next(filter(None, images), "")
+    mentions = [_mention(layout, entry, per_image) for entry in entries]
+    for entry, image in zip(entries, layout.find_images(mentions), strict=True):
+        entry.image = image or ""
     # Where splits are numbered apart, a label whose image is gone finds its namesake in another.
     for entry in sorted(entries, key=lambda entry: _crosses_splits(layout, entry)):
         first = paired.setdefault(entry.image, entry) if entry.image else None

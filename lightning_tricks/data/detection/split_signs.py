@@ -5,13 +5,16 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from lightning_tricks.data.detection.annotations import Entry
 from lightning_tricks.data.detection.formats.documents import read_lines, read_yaml
 from lightning_tricks.data.detection.layout import Layout
-from lightning_tricks.data.pairing import folder_of
+from lightning_tricks.data.detection.split_tables import SETTLE_SPLIT, stated_splits
+from lightning_tricks.data.folders import is_image
+from lightning_tricks.data.pairing import Mention, folder_of
 from lightning_tricks.data.split_names import (
     HELD_OUT,
     SPLIT_WORD,
@@ -79,6 +82,7 @@ class Signs:
         for path in self.layout.dataset_yamls:
             yield self._yaml(Path(path))
         yield self._found_lists()
+        yield self.tables
         yield self.folders(lambda entry: entry.image)
         yield self.folders(lambda entry: entry.source)
 
@@ -135,19 +139,74 @@ class Signs:
         return sign
 
     def _found_lists(self) -> Sign:
-        paths = [Path(path) for path in self.layout.files if path.lower().endswith(".txt")]
-        paths = list(filter(self._is_list, paths))
+        texts = {Path(path) for path in self.layout.files if path.lower().endswith(".txt")}
+        paths = list(filter(self._is_list, texts))
         # VOC has other lists for segmentation, layout and actions.
         main = [path for path in paths if path.parent.name.lower() == "main"]
+        sign = self._lists(main or paths)
+        if main or self.layout.as_of_old_run:
+            return sign.set_vague_names_aside()
+        others = self._lists(list(filter(self._is_list_by_content, texts - set(paths))))
+        # Without a list of held-out images, `broken_train.txt` is hardly the training set.
+        if not any(each.images(split) for each in (sign, others) for split in HELD_OUT):
+            return sign.set_vague_names_aside()
+        has_train = bool(sign.images("train"))
+        for split, members in others.members.items():
+            if split in HELD_OUT or not has_train:
+                sign.members[split] |= members
+        if others.members:
+            self._doubt_rival_splits(sign)
+        return sign.set_vague_names_aside()
+
+    def _lists(self, paths: list[Path]) -> Sign:
         files = defaultdict(list)
-        for path in main or paths:
+        for path in sorted(paths):
             files[split_of(path.name) or ""].append(str(path))
         if "train" in files:
             files.pop("trainval", None)
         sign = Sign(deliberate=True)
         for split, own in files.items():
             sign.members[split] = {self.layout.relative(path): self._listed(path) for path in own}
-        return sign.set_vague_names_aside()
+        return sign
+
+    def _doubt_rival_splits(self, sign: Sign) -> None:
+        """Stop where files divide the same images in several ways, as folds do."""
+        for split in HELD_OUT:
+            if len(sign.origins(split)) > 1 and sign.images(split) & sign.images("train"):
+                first, second = sign.origins(split)[:2]
+                self.layout.doubt(
+                    f"{first} and {second} in {self.layout.root} belong to different splits of "
+                    "the same images.",
+                    SETTLE_SPLIT,
+                )
+
+    @cached_property
+    def tables(self) -> Sign:
+        """What CSV files say, unless the caller has placed the images."""
+        sign = Sign(deliberate=True)
+        if self.layout.given_splits or self.layout.as_of_old_run:
+            return sign
+        sources = {entry.source for entry in self.entries}
+        for path, split, names in stated_splits(self.layout, sources):
+            # Of namesakes, a row means the one in the folder of its own split.
+            source = f"{folder_of(path)}/{split}.csv"
+            if images := self.images.intersection(self._found(names, source, path)):
+                sign.members[split][self.layout.relative(path)] = images
+        self._doubt_rival_splits(sign)
+        holds_out = any(map(sign.images, HELD_OUT))
+        return sign.set_vague_names_aside() if holds_out else Sign(deliberate=True)
+
+    def _is_list_by_content(self, path: Path) -> bool:
+        """Tell `pets_val.txt` from `val_log.txt`, and from VOC's lists for single classes."""
+        index = self.layout.index
+        if path.stem in index or not split_of(path.name):
+            return False
+        try:
+            lines = [line for _, line in read_lines(str(path))]
+        except ValueError:
+            return False
+        names = [line for line in lines if line in index or is_image(line.split()[0])]
+        return 2 * len(names) > len(lines) and any(self._name_in(name) in index for name in names)
 
     def _is_list(self, path: Path) -> bool:
         if not LIST_NAME.fullmatch(path.name.lower()) or path.stem in self.layout.index:
@@ -166,10 +225,17 @@ class Signs:
         # Some lists follow a name with a number or with boxes.
         return line if line in self.layout.index else line.split()[0]
 
+    def _found(self, names: list[str], source: str, path: str) -> list[str | None]:
+        candidates = self.layout.candidates
+        mentions = [Mention(name, path, candidates(name, source, self.images)) for name in names]
+        return self.layout.find_images(mentions)
+
     def _listed(self, path: str) -> set[str]:
         images = set()
-        for number, line in read_lines(path):
-            if image := self.layout.find_image(self._name_in(line), path, self.images):
+        lines = read_lines(path)
+        found = self._found([self._name_in(line) for _, line in lines], path, path)
+        for (number, _), image in zip(lines, found, strict=True):
+            if image:
                 images.add(image)
             else:
                 self.layout.report.add("Listed, but there is no such image", f"{path}:{number}")

@@ -9,6 +9,7 @@ from functools import cache
 from lightning_tricks.data.detection.annotations import Entry
 from lightning_tricks.data.detection.layout import Layout
 from lightning_tricks.data.detection.split_signs import ASIDE, Lists, Sign, Signs
+from lightning_tricks.data.detection.split_tables import SETTLE_SPLIT
 from lightning_tricks.data.pairing import folder_of
 from lightning_tricks.data.split_names import HELD_OUT, SPLITS, split_of
 
@@ -42,6 +43,8 @@ def split_entries(
         members = Members({"train": signs.images})
     elif "train" not in members.origins:
         _spare_held_out_folders(signs, members)
+    if not lists:
+        _heed_tables(signs, members)
     _note_unlabelled_splits(layout, signs.images)
 
     real_path = _real_paths()
@@ -99,6 +102,24 @@ def _follow_signs(signs: Signs, lists: Lists | None) -> Members:
         else:
             signs.layout.report.add("Not used, because it gives no annotated image", place)
     return members
+
+
+def _heed_tables(signs: Signs, members: Members) -> None:
+    """Keep what a table holds out from training, even where an earlier sign was followed."""
+    for split in HELD_OUT:
+        taken = set().union(*(members.images.get(held, ()) for held in HELD_OUT))
+        stated = signs.tables.images(split)
+        training = (stated & members.images["train"]) - taken
+        if not training or stated == signs.images:
+            continue
+        if split in members.images:
+            signs.layout.doubt(
+                f"{signs.tables.origins(split)[0]} holds out {min(training)}, but "
+                f"{members.origins[split][0]} does not.",
+                SETTLE_SPLIT,
+            )
+        else:
+            members.take(signs.tables, split)
 
 
 def _doubt_the_rest(signs: Signs, sign: Sign, members: Members) -> None:
