@@ -67,7 +67,7 @@ def direction(name: str, module: nn.Module | None = None) -> str | None:
         if higher is not None and words(path) - VALIDATION_WORDS == words(name) - VALIDATION_WORDS:
             return "max" if higher else "min"
     found = words(name)
-    if found & REVERSING:
+    if found & REVERSING or re.search(r"(?<![^\W_])1 ?-", name):
         return None
     if "loss" in found:
         return "min"

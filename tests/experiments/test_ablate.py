@@ -2,7 +2,9 @@ import json
 import math
 import os
 import signal
+from copy import deepcopy
 from pathlib import Path
+from types import SimpleNamespace
 
 import lightning.pytorch as pl
 import numpy as np
@@ -202,6 +204,34 @@ def test_variants_see_the_same_batches(variant):
     assert weights[0].equal(weights[1])
 
 
+@pytest.mark.parametrize("kind", [dict, SimpleNamespace])
+def test_a_run_leaves_shared_objects_as_it_found_them(kind):
+    config = {"model": kind(lr=0.05)}
+    network = Regressor().net
+    stopper = EarlyStopping("val_mse", patience=1)
+
+    def sloppy(seed, callbacks, **settings):
+        options = config["model"] if kind is dict else vars(config["model"])
+        options.update(settings)
+        module = Regressor(options["lr"])
+        module.net = network
+        fit(module, [*callbacks, stopper])
+
+    study = ablate(sloppy, {"slow": {"lr": 0.001}, "same": {"idle": True}}, seeds=2)
+    assert study.variants[0]["values"] != study.base["values"] == study.variants[1]["values"]
+    assert config == {"model": kind(lr=0.05)}
+
+
+def test_a_cross_validation_may_copy_the_callbacks():
+    def crossed(seed, callbacks):
+        trainers = [fit(Regressor(), deepcopy(callbacks), split) for split in (0, 1)]
+        return {"mean_mse": sum(trainer.callback_metrics["val_mse"] for trainer in trainers) / 2}
+
+    study = ablate(crossed, {"ema": EMA(0.5)}, seeds=2)
+    assert study.trainings == 4
+    assert study.variants[0]["values"] != study.base["values"]
+
+
 def pinned(seed, callbacks, **settings):
     pl.seed_everything(42)
     train(seed, callbacks, **settings)
@@ -248,7 +278,15 @@ def test_divergence_is_a_result():
 
 
 @pytest.mark.parametrize(
-    ("name", "mode"), [("val_mape", "min"), ("val_auroc", "max"), ("neg_mse", None), ("x", None)]
+    ("name", "mode"),
+    [
+        ("val_mape", "min"),
+        ("val_auroc", "max"),
+        ("neg_mse", None),
+        ("1-acc", None),
+        ("top1-acc", "max"),
+        ("x", None),
+    ],
 )
 def test_no_direction_is_guessed(name, mode):
     def scored(seed, callbacks, x=0):
@@ -279,6 +317,7 @@ class OwnClipping(Regressor):
         (lambda s, c: fit(OwnClipping(), c), GradientClipping(1.0), "configure_callbacks"),
         (lambda s, c: fit(Accurate(), [*c, ModelCheckpoint(monitor="val_acc")]), EMA(), "'min'"),
         (lambda seed, callbacks: 1.0, {"lr": 1}, "unexpected keyword argument 'lr'"),
+        (lambda s, c: [fit(Regressor(), c), fit(Regressor(), [])], {}, "went on after"),
         (train, EMA, "A variant is a callback such as EMA"),
     ],
 )

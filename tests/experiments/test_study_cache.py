@@ -11,6 +11,7 @@ import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch.utils.data import DataLoader
 
 import lightning_tricks
@@ -113,6 +114,33 @@ def test_an_edited_module_outdates_the_runs_even_if_it_was_edited_after_its_impo
         sys.modules.pop(name, None)
 
 
+def test_a_module_that_was_edited_before_the_first_study_files_no_runs_under_its_new_text():
+    Path("early.py").write_text("LEVEL = 1")
+    sys.path.insert(0, str(Path.cwd()))
+    early = importlib.import_module("early")
+    Path("early.py").write_text("LEVEL = 2")
+    try:
+        ablate(lambda seed, callbacks, x=0: {"loss": early.LEVEL + np.random.rand()})
+    finally:
+        del sys.modules["early"]
+    assert all('"loaded as' in file.read_text() for file in Path("runs").glob("*/inputs/*.json"))
+    assert list(Path("runs").glob("*/inputs/*.json"))
+
+
+def test_a_file_that_is_read_in_c_counts_through_its_folder():
+    folder = "tensors"
+    Path(folder).mkdir()
+
+    def scored(seed, callbacks, x=0):
+        return {"loss": load_file(f"{folder}/a.safetensors")["a"] + torch.rand(())}
+
+    means = []
+    for level in 1.0, 3.0:
+        save_file({"a": torch.tensor(level)}, f"{folder}/a.safetensors")
+        means.append(ablate(scored).base["mean"])
+    assert means[1] - means[0] == pytest.approx(2)
+
+
 def test_a_digest_is_the_same_in_another_process():
     code = (
         "from lightning_tricks.experiments.engine.digests import digest;"
@@ -132,19 +160,20 @@ class Crash(pl.Callback):
             raise OSError("the power is gone")
 
 
-def test_a_long_run_goes_on_from_where_it_was_killed(monkeypatch):
+@pytest.mark.parametrize("monitor", [None, "val_mse"])
+def test_a_long_run_goes_on_from_where_it_was_killed(monitor, monkeypatch):
     def fragile(seed, callbacks):
-        best = pl.callbacks.ModelCheckpoint(monitor="val_mse")
-        fit(Regressor(dropout=0.2), [*callbacks, Crash(), best], max_epochs=7)
+        saver = pl.callbacks.ModelCheckpoint(monitor=monitor)
+        fit(Regressor(dropout=0.2), [*callbacks, Crash(), saver], max_epochs=7)
 
     monkeypatch.setattr(jumping, "SECONDS_BETWEEN_WAYPOINTS", 0)
-    whole = ablate(fragile, {"ema": EMA(0.7)}, folder=None)
+    whole = ablate(fragile, {"ema": EMA(0.9, False), "swa": SWA(1)}, folder=None)
     monkeypatch.setenv("CRASH", "yes")
     SEEN["steps"] = 0
     with pytest.raises(OSError, match="power is gone"):
-        ablate(fragile, {"ema": EMA(0.7)})
+        ablate(fragile, {"ema": EMA(0.9, False), "swa": SWA(1)})
     SEEN["steps"] = 0
-    assert values(ablate(fragile, {"ema": EMA(0.7)})) == values(whole)
+    assert values(ablate(fragile, {"ema": EMA(0.9, False), "swa": SWA(1)})) == values(whole)
     assert SEEN["steps"] == 3 * (3 + 7)
     assert not list(Path("runs").rglob("*.pt"))
 

@@ -64,6 +64,8 @@ def _judge(
 def _notes(rounds: Rounds) -> list[str]:
     trainings = rounds.trainings
     notes = list(trainings.notes)
+    runs = trainings.outcomes.values()
+    notes += dict.fromkeys(note for outcome in runs for note in outcome.record.notes)
     if trainings.store and trainings.store.changed:
         notes.append(f"Earlier runs were not used, since {trainings.store.changed[0]} has changed.")
     for outcome in rounds.outcomes(trainings.base)[:1]:

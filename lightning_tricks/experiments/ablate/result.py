@@ -128,5 +128,7 @@ def _verdict(row: Row) -> str:
     if row["verdict"] != "inconclusive" or row["flaw"] or math.isnan(row["low"]):
         return row["verdict"]
     if row["seeds_needed"]:
-        return f"inconclusive: about {row['seeds_needed']} more seeds"
+        return f"inconclusive: about {row['seeds_needed']} more seed" + "s" * (
+            row["seeds_needed"] > 1
+        )
     return "inconclusive: no number of seeds in sight"

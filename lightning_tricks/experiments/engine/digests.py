@@ -25,7 +25,7 @@ def digest(value: Any) -> str:
     return Description(value, apart=False).digest
 
 
-def _is_users(owner: Any) -> bool:
+def is_users(owner: Any) -> bool:
     """Tell whether a module, function or class is from outside the installed libraries."""
     name = owner.__name__ if isinstance(owner, ModuleType) else owner.__module__
     module = sys.modules.get(name)
@@ -90,7 +90,7 @@ class Description:
         elif type(value) is list:
             self._add_each(value)
         elif type(value) is dict:
-            self._add_each(value.items())
+            self._add_each(list(value.items()))
         elif isinstance(value, set | frozenset):
             self._write(sorted(map(digest, value)))
         elif isinstance(value, ModuleType):
@@ -120,30 +120,34 @@ class Description:
     def _add_function(self, function: FunctionType) -> None:
         self._write(function.__qualname__)
         self._add(getattr(function, "__wrapped__", None))
-        if not _is_users(function):
+        if not is_users(function):
             return
         code = function.__code__
         self._add((code, function.__defaults__, function.__kwdefaults__))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):
                 self._add_variable(f"{function.__qualname__}.{name}", cell.cell_contents)
-        self._add_globals(function.__globals__, list(dict.fromkeys(_names_in(code))), ())
+        scope = function.__globals__
+        names = list(dict.fromkeys(_names_in(code)))
+        if "globals" in names:
+            names += [name for name, item in scope.items() if isinstance(item, FunctionType | type)]
+        self._add_globals(scope, names, ())
 
     def _add_globals(self, scope: dict[str, Any], names: list[str], via: tuple[Any, ...]) -> None:
         for name in filter(scope.__contains__, names):
             value = scope[name]
             self._add_variable(f"{scope.get('__name__')}.{name}", value)
             # `data.TABLE` is read by two names.
-            if isinstance(value, ModuleType) and _is_users(value) and value not in via:
+            if isinstance(value, ModuleType) and is_users(value) and value not in via:
                 self._add_globals(vars(value), names, (*via, value))
 
     def _add_class(self, cls: type) -> None:
         self._write(cls.__qualname__)
-        if not _is_users(cls):
+        if not is_users(cls):
             self._write(cls.__module__)
             return
         self._add(cls.__bases__)
-        for name, member in vars(cls).items():
+        for name, member in list(vars(cls).items()):
             # Python and pickle note things of their own under such names.
             if callable(member) or not name.startswith(("__", "_abc")):
                 self._add_variable(f"{cls.__qualname__}.{name}", member)

@@ -5,14 +5,19 @@ import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from copy import deepcopy
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
 from lightning_tricks.core.namespaces import LIGHTNING_PACKAGES, has_class
 from lightning_tricks.core.preserve import seed_generators
+from lightning_tricks.experiments.engine.digests import Description
 from lightning_tricks.experiments.engine.plan import Plan
 from lightning_tricks.experiments.engine.record import RETURNED, Metrics, Record
+from lightning_tricks.experiments.engine.shared_state import left_as_found
 from lightning_tricks.experiments.engine.subject import Subject, Variant, texts_in
 from lightning_tricks.storage.files import file_name
 
@@ -53,6 +58,12 @@ class FunctionSubject(Subject):
         parameters = inspect.signature(self.function).parameters.values()
         return texts_in([variant.settings, [parameter.default for parameter in parameters]])
 
+    def path_hints(self) -> list[str]:
+        return texts_in(self._variables())
+
+    def _variables(self) -> dict[str, Any]:
+        return Description(self.function).variables
+
     def train(self, variant: Variant, seed: int, plan: Plan, spool: Path | None) -> Record:
         record = Record()
         callbacks = plan.new_callbacks(record)
@@ -62,9 +73,15 @@ class FunctionSubject(Subject):
             for logger in map(logging.getLogger, LIGHTNING_PACKAGES):
                 undo.callback(logger.setLevel, logger.level)
                 logger.setLevel(logging.WARNING)
+            undo.enter_context(left_as_found(self._variables(), settings, record.notes))
+            undo.enter_context(register_optimizer_step_post_hook(partial(_note_step, record)))
             seed_generators(seed)
             record.returned = _metrics_in(self.function(seed, callbacks, **settings))
         return record
+
+
+def _note_step(record: Record, *_: Any) -> None:
+    record.trained_unseen |= record.fits > 0 and not record.is_open
 
 
 def _fresh(value: Any) -> Any:

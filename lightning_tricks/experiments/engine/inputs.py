@@ -6,10 +6,13 @@ import os
 import re
 import sys
 import time
+import uuid
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
+from importlib.machinery import SourceFileLoader
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +23,18 @@ from lightning_tricks.experiments.engine import watcher
 Inputs = dict[str, list[Any]]
 #: The stamp of code that was edited after it was loaded, which no file has.
 OUTDATED = [None, None, "outdated"]
+MOST_FOLDERS = 100_000
 LARGEST_HASHED = 2**26
 SYSTEM = re.compile(r"^/(proc|sys|dev|etc|run)/|[/\\]\.(git|config|netrc)([/\\]|$)")
 #: Libraries read these without Python's `open`, so they are found by their names in the code.
 READ_NATIVELY = re.compile(
-    r"[\w.~/\\:-]+\.(?:arrow|csv|db|feather|h5|hdf5|mdb|nc|parquet|safetensors|sqlite3?|tsv)\b"
+    r"\.(arrow|csv|db|feather|h5|hdf5|mdb|nc|parquet|safetensors|sqlite3?|tsv)\b"
 )
+#: A quoted text, or the value of a key in YAML.
+MAYBE_PATH = re.compile(r"""(?:["']|: )([\w.~/\\:-]+)""")
 NAMING_DATA = ".py", ".yaml", ".yml", ".toml"
-_IMPORTED_AT = time.time()
+#: The process began no later than this.
+_STARTED_BY = time.time() - time.process_time()
 
 
 def stamp(path: str) -> list[Any] | None:
@@ -73,6 +80,8 @@ def first_change(inputs: Inputs) -> str | None:
             if is_installed(path) and [status.st_size, status.st_mtime_ns] == recorded[:2]:
                 continue
         now = stamp(path)
+        if now and recorded == _as_loaded.get(path, (None, None))[1] and recorded[3:] == now[2:]:
+            continue
         if now is None or now[2] != recorded[2]:
             return path
     return None
@@ -103,21 +112,31 @@ def loaded_code() -> Inputs:
         # Reloading a module gives it a new spec.
         spec = attributes.get("__spec__")
         if file not in _as_loaded or (_as_loaded[file][0] is not spec and not is_installed(file)):
-            is_outdated = _was_edited_since_import(file, attributes.get("__cached__"))
-            _as_loaded[file] = spec, OUTDATED if is_outdated else stamp(file)
+            is_outdated = _was_edited_since_import(file, spec)
+            _as_loaded[file] = spec, _passing_stamp(file) if is_outdated else stamp(file)
         if known := _as_loaded[file][1]:
             found[os.path.abspath(file)] = known  # noqa: PTH100
     return found
 
 
-def _was_edited_since_import(file: str, compiled: str | None) -> bool:
-    """Python notes the time and size of the source that it imports in the compiled file."""
+def _passing_stamp(file: str) -> list[Any]:
+    """Stamp code that may not be the file's. It holds while both stay as they are."""
+    return [None, None, f"loaded as {uuid.uuid4().hex}", *(stamp(file) or ())[2:]]
+
+
+def _was_edited_since_import(file: str, spec: Any) -> bool:
+    """Tell by the compiled file, which Python writes as it imports, or else by the time."""
     with suppress(OSError):
-        status = Path(file).stat()
-        if compiled and status.st_mtime > _IMPORTED_AT:
-            noted = Path(compiled).read_bytes()[8:16]
-            numbers = int(status.st_mtime), status.st_size
-            return noted != b"".join((n & 0xFFFFFFFF).to_bytes(4, "little") for n in numbers)
+        source = Path(file).stat()
+        is_recent = _STARTED_BY < source.st_mtime <= time.time()
+        is_compiled = type(getattr(spec, "loader", None)) is SourceFileLoader and spec.cached
+        if not is_compiled or sys.dont_write_bytecode or not Path(spec.cached).exists():
+            return is_recent
+        if is_recent or not is_installed(file):
+            noted = Path(spec.cached).read_bytes()[8:16]
+            numbers = int(source.st_mtime), source.st_size
+            is_other = noted != b"".join((n & 0xFFFFFFFF).to_bytes(4, "little") for n in numbers)
+            return is_other or (is_recent and Path(spec.cached).stat().st_mtime < source.st_mtime)
     return False
 
 
@@ -127,12 +146,18 @@ class Opened:
     Args:
         spool: What the watcher noted.
         named: Texts that may be paths of its data, such as its arguments.
+        hints: Texts that count only if they lead to files that libraries read in C.
         outputs: The study's folder.
         is_own_process: Whether the spool is of a whole process, or else of a part of this one.
     """
 
     def __init__(
-        self, spool: Path, named: Iterable[str], outputs: Path, is_own_process: bool
+        self,
+        spool: Path,
+        named: Iterable[str],
+        hints: Iterable[str],
+        outputs: Path,
+        is_own_process: bool,
     ) -> None:
         noted: dict[str, set[str]] = defaultdict(set)
         for line in spool.read_bytes().splitlines():
@@ -144,7 +169,8 @@ class Opened:
         sources = data | noted[watcher.CODE]
         if not is_own_process:
             sources |= {*loaded_code(), getattr(sys.modules["__main__"], "__file__", None) or ""}
-        data |= _below([*named, *_named_in(sources)], busy)
+        data |= _below(named, busy)
+        data |= set(filter(_is_read_natively, _below([*hints, *_named_in(sources)], busy)))
         self.code = noted[watcher.CODE]
         self.is_own_process = is_own_process
         self.data = {
@@ -181,9 +207,14 @@ def _named_in(sources: Iterable[str]) -> Iterable[str]:
         if source.endswith(NAMING_DATA) and not is_installed(source):
             with suppress(OSError):
                 text = Path(source).read_text(encoding="utf-8", errors="replace")
-                for name in READ_NATIVELY.findall(text):
+                for name in MAYBE_PATH.findall(text) if READ_NATIVELY.search(text) else ():
                     yield name
                     yield str(Path(source).parent / name)
+
+
+def _is_read_natively(path: str) -> bool:
+    names = [entry.name for entry in Path(path).iterdir()] if Path(path).is_dir() else [path]
+    return any(READ_NATIVELY.fullmatch(Path(name).suffix) for name in names)
 
 
 def _below(named: Iterable[str], busy: set[str]) -> set[str]:
@@ -191,9 +222,11 @@ def _below(named: Iterable[str], busy: set[str]) -> set[str]:
     found: set[str] = set()
     for text in set(named):
         with suppress(OSError, RuntimeError, ValueError):
-            path = Path(text).expanduser().absolute()
+            path = Path(os.path.abspath(Path(text).expanduser()))  # noqa: PTH100
+            if SYSTEM.search(f"{path}/"):
+                continue
             if path.is_file():
                 found.add(str(path))
             elif path.is_dir() and str(path) not in busy:
-                found |= {folder for folder, _, _ in os.walk(path)}
+                found |= {folder for folder, _, _ in islice(os.walk(path), MOST_FOLDERS)}
     return found

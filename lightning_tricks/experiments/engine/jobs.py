@@ -77,7 +77,8 @@ def perform(subject: Subject, job: Job) -> Outcome:
 
 
 def _opened(subject: Subject, job: Job, store: Store, spool: Path) -> Opened:
-    return Opened(spool, subject.named_paths(job.variant), store.folder, subject.is_own_process)
+    named = subject.named_paths(job.variant)
+    return Opened(spool, named, subject.path_hints(), store.folder, subject.is_own_process)
 
 
 def _trained(subject: Subject, job: Job, plan: Plan, spool: Path | None) -> Outcome:
@@ -99,6 +100,11 @@ def _require_whole(record: Record, job: Job) -> None:
         raise ValueError(
             f"A Trainer of {job.variant.name}, seed {job.seed}, was left before its end, so the "
             "run has no score. Do not catch its errors."
+        )
+    if record.trained_unseen and not record.returned:
+        raise ValueError(
+            "Training went on after the last fit that had the study's callbacks. Hand them to the "
+            "last Trainer too, or return the score."
         )
     needs_trainer = job.variant.callbacks or not record.returned
     if needs_trainer and not (record.fits or record.diverged):

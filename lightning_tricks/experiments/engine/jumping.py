@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_tricks.callbacks.base import Callback
+from lightning_tricks.callbacks.averaging.tracking import WeightTracker
+from lightning_tricks.callbacks.base import Callback, callbacks_of
 from lightning_tricks.callbacks.data_position import current_draws, restore_draws
 from lightning_tricks.callbacks.progress import timers
 from lightning_tricks.core.namespaces import has_class
@@ -38,7 +39,7 @@ class Trail:
     """Where a fit left its states, and its `position` an epoch after each."""
 
     folder: Path
-    positions: dict[str, str]
+    positions: dict[str, dict[str, str]]
 
     @classmethod
     def of_waypoint(cls, folder: Path) -> "Trail | None":
@@ -75,12 +76,17 @@ def save_state(trainer: Trainer, file: Path) -> None:
         torch.save(content | {"draws": current_draws(trainer)}, path)
 
 
-def position(trainer: Trainer) -> str:
-    """Return a digest of what decides how the fit goes on."""
+def position(trainer: Trainer) -> dict[str, str]:
+    """Return digests of what decides how the fit goes on, and of each average."""
     module = trainer.lightning_module
     numbers = {k: v for k, v in vars(module).items() if isinstance(v, int | float) and k[0] != "_"}
     rates = [group["lr"] for optimizer in trainer.optimizers for group in optimizer.param_groups]
-    return digest([checksum(module), [*module.buffers()], numbers, rates, current_draws(trainer)])
+    fit = digest([checksum(module), [*module.buffers()], numbers, rates, current_draws(trainer)])
+    averages = {
+        tracker.state_key: digest(dict(sorted(tracker.state_dict().get("average", {}).items())))
+        for tracker in callbacks_of(trainer, WeightTracker)
+    }
+    return averages | {"fit": fit}
 
 
 class Jump(Callback):
@@ -107,8 +113,10 @@ class Jump(Callback):
             self._jump(trainer, file)
             self.record.jumped_to = epoch - 1
         is_due = trainer.current_epoch == epoch and self.record.jumped_to
-        if is_due and position(trainer) != expected:
-            raise OffTrackError
+        reached = position(trainer) if is_due else {}
+        for name in reached.keys() & expected.keys() - set(self.spared):
+            if reached[name] != expected[name]:
+                raise OffTrackError
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         is_unchecked = self.record.fits == 1 and trainer.current_epoch <= self.destination(trainer)
@@ -120,6 +128,9 @@ class Jump(Callback):
             with file.open("rb") as stream:
                 saved = torch.load(stream, "cpu", weights_only=True)
             for name, part in _stateful_parts(trainer).items():
+                if isinstance(part, WeightTracker):
+                    # It would take the weights that were just loaded for frozen ones that moved.
+                    part.find_moving_weights()
                 if saved["parts"].get(name) and name not in self.spared:
                     part.load_state_dict(saved["parts"][name])
         except (pickle.UnpicklingError, RuntimeError, ValueError) as error:

@@ -44,6 +44,8 @@ class Record:
         jumped_to: The epoch at which it took over from the base's run, or from a killed one.
         is_off_track: Whether it then went otherwise than that run.
         rode: Whether it was scored within the base's run.
+        trained_unseen: Whether weights were trained after the last fit that had the callbacks.
+        notes: What the user should know of it.
         facts: What helps to choose tricks for this module.
     """
 
@@ -62,11 +64,17 @@ class Record:
     beginning: str | None = None
     ending: int | None = None
     generators: dict[str, Any] | None = None
-    branch_points: dict[str, str] = field(default_factory=dict)
+    branch_points: dict[str, dict[str, str]] = field(default_factory=dict)
     jumped_to: int | None = None
     is_off_track: bool = False
     rode: bool = False
+    trained_unseen: bool = False
+    notes: list[str] = field(default_factory=list)
     facts: dict[str, Any] = field(default_factory=dict)
+
+    def __deepcopy__(self, memo: Any) -> "Record":
+        """Copies of the callbacks, as for the folds of a cross-validation, fill the same record."""
+        return self
 
     @classmethod
     def read(cls, content: dict[str, Any]) -> "Record":
@@ -114,7 +122,10 @@ class Record:
             return math.nan
         source = self.source(metric)
         if source is None:
-            raise ValueError(f"A run did not log {metric}. Choose the metric from {self.names}.")
+            raise ValueError(
+                f"A run did not log {metric}. Choose the metric from {self.names}, or hand the "
+                "study's callbacks to the Trainer that logs it."
+            )
         if source == "returned":
             return self.returned[metric if metric in self.returned else RETURNED]
         return self.tested[metric] if source == "tested" else self.validated.metrics[metric]

@@ -90,6 +90,7 @@ class Referee(Stateful):
         record = self.record
         record.fits += 1
         record.tested = {}
+        record.trained_unseen = False
         record.samples = {}
         monitor = monitored(pl_module, trainer.callbacks)  # type: ignore[attr-defined]
         record.monitor = list(monitor) if monitor else None

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
+from filelock import FileLock
 
 from lightning_tricks.experiments.engine import in_script, watcher
 from lightning_tricks.experiments.engine.plan import Plan
@@ -85,7 +86,8 @@ class ScriptSubject(Subject):
             folder = Path(name)
             log = (plan.folder or folder) / "output.log"
             environment = _prepare(folder, plan, spool) | {"PL_GLOBAL_SEED": str(seed)}
-            status = _run(words, environment, log)
+            with FileLock(folder / in_script.ALIVE):
+                status = _run(words, environment, log)
             report = folder / in_script.REPORT
             record = Record.read(json.loads(report.read_bytes())) if report.exists() else Record()
             if record.diverged or record.is_off_track:

@@ -69,6 +69,10 @@ class Subject:
         """Return the texts of a variant that may name its data."""
         return []
 
+    def path_hints(self) -> list[str]:
+        """Return further texts, which count if they lead to files that libraries read in C."""
+        return []
+
     def train(self, variant: Variant, seed: int, plan: Plan, spool: Path | None) -> Record:
         """Run once. A process of its own notes the files that it opens in the spool."""
         raise NotImplementedError
