@@ -12,7 +12,7 @@ from lightning_tricks.data.classification.options import LayoutOptions
 from lightning_tricks.data.classification.split_columns import row_splits
 from lightning_tricks.data.classification.tables import NO, YES, Row, Table
 from lightning_tricks.data.folders import class_name
-from lightning_tricks.data.pairing import ImageIndex, folder_of, parts
+from lightning_tricks.data.pairing import ImageIndex, Mention, folder_of
 
 #: Roboflow's column for images of no class.
 ROBOFLOWS_NONE = "Unlabeled"
@@ -54,38 +54,26 @@ class LabelFile:
         """Return each row's image. Unless `strict`, a name that fits several gives None."""
         table = self.table
         names = table.values(table.image_column)
-        found: list[str | None] = []
+        mentions = []
         for row, name, split in zip(table.rows, names, self.splits(), strict=True):
             # Of namesakes, a row means the one in the folder of its own split.
             source = table.path if split == self.split else f"{folder_of(table.path)}/{split}.csv"
             fitting = index.candidates(name, source)
             if len(fitting) > 1:
                 fitting = _in_folder_of(row, fitting) or fitting
+            mentions.append(Mention(name, source, fitting))
+        found = index.without_strays(mentions)
+        for row, name, fitting in zip(table.rows, names, found, strict=True):
             if len(fitting) > 1 and strict:
                 raise ValueError(
                     f"{table.place(row)}: {name} could mean {fitting[0]} or {fitting[1]}. Name the "
                     "folder of the images with `images`, or write the folder before each name."
                 )
-            found.append(fitting[0] if len(fitting) == 1 else None)
-        return _without_strays(names, found)
+        return [fitting[0] if len(fitting) == 1 else None for fitting in found]
 
 
 def _in_folder_of(row: Row, images: list[str]) -> list[str]:
     return [image for image in images if folder_of(image).rpartition("/")[2] in row.cells]
-
-
-def _without_strays(names: list[str], images: list[str | None]) -> list[str | None]:
-    """Where a file's paths are true, one that leads nowhere must not take a namesake."""
-    agrees = [
-        image is not None and "/" in name.replace("\\", "/") and parts(name)[-2] == parts(image)[-2]
-        for name, image in zip(names, images, strict=True)
-    ]
-    if 2 * sum(agrees) <= len(names):
-        return images
-    return [
-        image if is_true or len(parts(name)) == 1 else None
-        for name, image, is_true in zip(names, images, agrees, strict=True)
-    ]
 
 
 @dataclass

@@ -45,7 +45,6 @@ from lightning_tricks.data.classification.split_folders import (
 )
 from lightning_tricks.data.folders import class_name, find_images, has_image
 from lightning_tricks.data.labelled import LabelledImages
-from lightning_tricks.data.pairing import parts
 from lightning_tricks.data.report import Report
 from lightning_tricks.data.split_names import HELD_OUT, split_of
 
@@ -254,23 +253,6 @@ class Layout:
                     "or name the files to read with `labels`."
                 )
 
-    def _drop_namesakes(self, rows: list[Labelled]) -> None:
-        """Where each split numbers its images anew, a training row means no held-out image."""
-        if self.folders.get("train", self.root) == self.root:
-            return
-        train = f"{self.folders['train']}{os.sep}"
-        for split in self.folders.keys() & set(HELD_OUT):
-            start = f"{self.folders[split]}{os.sep}"
-            groups = self.files.index.by_stem.values()
-            held = [paths for paths in groups if any(p.startswith(start) for p in paths)]
-            shared = sum(any(p.startswith(train) for p in paths) for paths in held)
-            if train.startswith(start) or 2 * shared <= len(held):
-                continue
-            for row in rows:
-                is_held = row.split == "train" and row.image and row.image.startswith(start)
-                if is_held and len(parts(row.written)) == 1:
-                    row.image = None
-
     def _names_for(self, rows: list[Labelled], source: str) -> list[str]:
         """Return the classes that numbers count, or put the numbered folders in their place."""
         names = read_names(self.root, self.options)
@@ -295,7 +277,6 @@ class Layout:
         gathering = Gathering(self.folders, self.options, self.report)
         rows = list(read_rows(files, self.files.index, self.options))
         self._place_by_lists(rows)
-        self._drop_namesakes(rows)
         names = self._names_for(rows, files[0].table.path)
         gathering.add(rows)
         columns = [t for f in files if f.has_indicators for t in f.indicated_classes.values()]
