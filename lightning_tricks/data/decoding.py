@@ -112,7 +112,7 @@ def _cause(path: str, error: Exception) -> str:
     return "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else str(error)
 
 
-def _orientation(image: Image.Image) -> object:
+def exif_orientation(image: Image.Image) -> object:
     try:
         # PNG's own method would decode all pixels.
         return Image.Image.getexif(image).get(ExifTags.Base.Orientation)
@@ -182,7 +182,7 @@ def image_size(path: str | Held) -> Size:
     """Tell from the header the height and width of an image once it is upright."""
     with opened(path) as image:
         # TIFF reports its upright size already.
-        turned = _orientation(image) in (5, 6, 7, 8)
+        turned = exif_orientation(image) in (5, 6, 7, 8)
         return image.size if turned and image.format != "TIFF" else image.size[::-1]
 
 
@@ -227,7 +227,7 @@ def read_upright(
         _load(image)
         pixels = deep_pixels(image) if colours is None else colours
         plain = _on_white(image) if pixels is None else Image.fromarray(to_bytes(pixels, levels))
-        turn = TURNS.get(_orientation(image))  # type: ignore[call-overload]
+        turn = TURNS.get(exif_orientation(image))  # type: ignore[call-overload]
         return plain if turn is None else plain.transpose(turn)
 
 

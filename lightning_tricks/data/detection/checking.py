@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_tricks.data.decoding import Size, _orientation, image_size, opened
+from lightning_tricks.data.decoding import Size, exif_orientation, image_size, opened
 from lightning_tricks.data.detection.annotations import Annotations, Box, Entry
 from lightning_tricks.data.detection.boxed import BOX, BoxedImages
 from lightning_tricks.data.remembered import UNKNOWN, remembered
@@ -62,7 +62,7 @@ def _missed_turn(entry: Entry, size: Size) -> tuple[bool, bool] | None:
     if entry.size is None or (entry.size[0] - entry.size[1]) * (size[0] - size[1]) >= 0:
         return None
     with opened(entry.image) as image:
-        orientation = _orientation(image)
+        orientation = exif_orientation(image)
     return MIRRORED.get(orientation) if isinstance(orientation, int) else None
 
 
