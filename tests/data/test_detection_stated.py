@@ -1,5 +1,6 @@
 """What a dataset states of its images, splits and classes is followed, or else asked about."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 from PIL import ExifTags, Image, ImageOps
 
 from lightning_tricks.data import DetectionData
-from tests.data.box_files import NAMES, coco, images, names, voc, write, yolo
+from tests.data.box_files import NAMES, coco, coco_content, images, names, voc, write, yolo
 from tests.data.test_detection_doubts import labelled, numbers_in
 
 
@@ -43,6 +44,15 @@ def test_a_missing_validation_image_is_not_annotated_twice():
     assert files_in() == ["train/0.png", "train/1.png", "val/0.png"]
 
 
+def test_a_coco_image_may_state_its_split():
+    images("x", range(3))
+    content = coco_content(range(3))
+    for image, split in zip(content["images"], ["train", "val", "train"], strict=True):
+        image["split"] = split
+    write("boxes.json", json.dumps(content))
+    assert numbers_in() == {"train": [0, 2], "val": [1]}
+
+
 def test_a_moved_image_keeps_its_boxes():
     images("x", [0, 1])
     images("x/val", [2])
@@ -56,6 +66,7 @@ def test_a_moved_image_keeps_its_boxes():
         {"autosplit_train.txt": "./x/0.png\n./x/1.png", "autosplit_val.txt": "./x/2.png"},
         {"train.txt": "0\n1", "pets_val.txt": "2", "val_log.txt": "0 0.5\n1 0.4"},
         {"splits.csv": "filename,split\n0.png,train\n1.png,Train\n2.png,valid"},
+        {"splits.json": '{"train": ["0.png", "1.png"], "val": ["2.png"]}'},
         {"meta.tsv": "image\tis_valid\n0\tFalse\n1\tFalse\n2\tTrue"},
         {"val_labels.csv": "filename,class\n2.png,a", "val_log.csv": "epoch,loss\n0,.5\n1,.4"},
     ],

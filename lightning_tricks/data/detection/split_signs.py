@@ -109,7 +109,8 @@ class Signs:
             # Some tools save such a file for each image too, under the image's name.
             if Path(origin).stem == Path(entry.image).stem:
                 origin = folder_of(origin)
-            return entry.split or split_of(origin), origin
+            stated = None if self.layout.as_of_old_run else entry.split
+            return stated or split_of(origin), origin
 
         return self._by_names(place)
 
@@ -182,7 +183,7 @@ class Signs:
 
     @cached_property
     def tables(self) -> Sign:
-        """What CSV files say, unless the caller has placed the images."""
+        """What tables say, unless the caller has placed the images."""
         sign = Sign(deliberate=True)
         if self.layout.given_splits or self.layout.as_of_old_run:
             return sign

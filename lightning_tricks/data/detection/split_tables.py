@@ -14,10 +14,13 @@ from lightning_tricks.data.classification.tables import (
     read_table,
     text_of,
 )
+from lightning_tricks.data.detection.formats.documents import MAX_TEXT_BYTES, check_size, parse_json
 from lightning_tricks.data.detection.layout import Layout
 from lightning_tricks.data.split_names import split_of
+from lightning_tricks.storage.files import read_text
 
 SETTLE_SPLIT = "Mend or remove it, or give the splits with --data.lists or --data.annotations."
+JSON_NAME = re.compile(r"(.*[\W_])?splits?\.json", re.IGNORECASE)
 OUTPUT_NAME = re.compile(r"submission|predict|result", re.IGNORECASE)
 #: A table without any of these near its start has no column of splits, and is not parsed.
 SPLIT_HINT = re.compile(r"split|train|val|test|dev|hold|held", re.IGNORECASE)
@@ -30,6 +33,8 @@ def stated_splits(layout: Layout, sources: Collection[str]) -> Iterator[tuple[st
     The names of the annotation files, `sources`, are a sign of their own.
     """
     for path in dict.fromkeys([*layout.files, *layout.sources]):
+        if JSON_NAME.fullmatch(Path(path).name) and path not in sources:
+            yield from _lists_in_json(layout, path)
         if not path.lower().endswith((".csv", ".tsv")):
             continue
         is_source = path in sources
@@ -46,6 +51,20 @@ def stated_splits(layout: Layout, sources: Collection[str]) -> Iterator[tuple[st
             continue
         for split in names:
             yield path, split, list(dict.fromkeys(names[split]))
+
+
+def _lists_in_json(layout: Layout, path: str) -> Iterator[tuple[str, str, list[str]]]:
+    content = parse_json(read_text(check_size(path, MAX_TEXT_BYTES)), path)
+    lists = content.items() if isinstance(content, dict) else ()
+    found = [(split, names) for key, names in lists if (split := split_of(key))]
+    if not found or not all(
+        isinstance(names, list) and all(isinstance(name, str) for name in names)
+        for _, names in found
+    ):
+        layout.doubt(f"{path} may state the split, but not as lists of names.", SETTLE_SPLIT)
+        return
+    for split, names in found:
+        yield path, split, names
 
 
 def _says_split(path: str) -> bool:

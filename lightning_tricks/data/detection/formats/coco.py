@@ -16,6 +16,7 @@ from lightning_tricks.data.detection.annotations import (
     stated_size,
 )
 from lightning_tricks.data.detection.formats.names import distinct_names
+from lightning_tricks.data.split_names import split_of
 
 
 def is_coco(content: Any) -> bool:
@@ -83,6 +84,7 @@ def _entries(path: str, content: dict[str, Any], labels: dict[str, int]) -> list
             if key in entries:
                 raise ValueError(f"the id {image['id']} is used twice")
             entries[key] = Entry(path, (name,), size=size, id=image["id"], items="annotations")
+            entries[key].split = split_of(str(image.get("split", "")))
     with blaming(f"{path}: its list of annotations"):
         items = list(content.pop("annotations"))
     for index, item in enumerate(items):
