@@ -148,7 +148,7 @@ class Search:
         journal = str(store.folder / f"journal_{name}.log")
         # The default lock is a symbolic link, which Windows does not grant to everyone.
         storage = JournalStorage(JournalFileBackend(journal, JournalFileOpenLock(journal)))
-        direction = "maximize" if trainings.mode == "max" else "minimize"
+        direction: Any = "maximize" if trainings.mode == "max" else "minimize"
         self.study = optuna.create_study(
             storage=storage, study_name=name, direction=direction, load_if_exists=True
         )

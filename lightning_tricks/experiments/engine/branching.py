@@ -21,7 +21,7 @@ from lightning_tricks.experiments.engine.record import Record
 
 def _start_of(trick: Any) -> Start | None:
     if type(trick) is FastGeometricEnsemble or (isinstance(trick, SWA) and trick.sets_rate):
-        start = trick.start
+        start: object = trick.start
     else:
         start = getattr(trick, "acts_from", None)
     return start if isinstance(start, int | float) else None

@@ -115,7 +115,7 @@ class Description:
             return
         values = tensor.detach().cpu().to_dense().contiguous()
         self._write(values.dtype, values.shape)
-        self._hash.update(values.flatten().view(torch.uint8).numpy())
+        self._hash.update(values.flatten().view(torch.uint8).numpy().data)
 
     def _add_function(self, function: FunctionType) -> None:
         self._write(function.__qualname__)

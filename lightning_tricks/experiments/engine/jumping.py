@@ -57,7 +57,10 @@ def remove_states(folder: Path) -> None:
 
 
 def _stateful_parts(trainer: Trainer) -> dict[str, Any]:
-    parts = {"module": trainer.lightning_module, "precision": trainer.precision_plugin}
+    parts: dict[str, Any] = {
+        "module": trainer.lightning_module,
+        "precision": trainer.precision_plugin,
+    }
     parts |= {f"optimizer {i}": optimizer for i, optimizer in enumerate(trainer.optimizers)}
     parts |= {f"scheduler {i}": c.scheduler for i, c in enumerate(trainer.lr_scheduler_configs)}
     if data := getattr(trainer, "datamodule", None):

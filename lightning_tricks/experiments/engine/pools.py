@@ -139,7 +139,7 @@ class Workers(Pool):
             )
         else:
             # Unlike `spawn`, this does not run the user's main program again.
-            arguments = cloudpickle.dumps(self.subject), theirs, environment, []
+            arguments = cloudpickle.dumps(self.subject), theirs, environment, ()
             context = loky.backend.get_context("loky")
             process = context.Process(target=_serve, args=arguments, env=environment)
         process.start()
@@ -198,7 +198,9 @@ def worker_environment(slot: int, workers: int) -> dict[str, str]:
     return environment
 
 
-def _serve(subject: Any, connection: Any, environment: dict[str, str], others: list[Any]) -> None:
+def _serve(
+    subject: Any, connection: Any, environment: dict[str, str], others: Sequence[Any]
+) -> None:
     """Do jobs until the driver closes the pipe, or dies."""
     for other in others:
         other.close()

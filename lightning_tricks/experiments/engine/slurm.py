@@ -66,7 +66,7 @@ class Slurm(Pool):
         note = self.folder / f"{job.name}.job"
         earlier = note.read_text(encoding="utf-8") if note.exists() else None
         if earlier and earlier in self._queue:
-            handle = submitit.SlurmJob(self.folder, earlier)
+            handle: Any = submitit.SlurmJob(self.folder, earlier)
         else:
             work = cloudpickle.dumps(self.subject), cloudpickle.dumps(job)
             try:

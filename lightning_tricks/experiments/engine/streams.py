@@ -90,7 +90,7 @@ class Closer(Callback):
     def __init__(self, close: Callable[[], None]) -> None:
         self.close = close
 
-    def on_fit_start(self, *_: Any) -> None:
+    def on_fit_start(self, *_: Any, **__: Any) -> None:
         self.close()
 
     on_train_start = on_train_epoch_start = on_train_batch_end = on_fit_start
