@@ -47,3 +47,15 @@ def projection(branch: list[ConvShape]) -> ConvShape | None:
     if stride == 1 and in_channels == out_channels:
         return None
     return ConvShape(in_channels, out_channels, 1, stride)
+
+
+def rounded_width(channels: float, multiple: int | None) -> int:
+    """Round down or, as MobileNet does, to the nearest multiple that loses at most a tenth.
+
+    >>> rounded_width(36, None), rounded_width(36, 8), rounded_width(19, 8)
+    (36, 40, 24)
+    """
+    if multiple is None:
+        return int(channels)
+    nearest = max(1, int(channels / multiple + 0.5)) * multiple
+    return nearest if nearest >= 0.9 * channels else nearest + multiple

@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from lightning_tricks.layers.branches import rounded_width
 from lightning_tricks.layers.standardized_conv import init_fan_in
 
 
@@ -11,9 +12,9 @@ class SqueezeExcite(nn.Module):
     The sigmoid starts near ½, so the factor of 2 preserves the signal's variance.
     """
 
-    def __init__(self, channels: int, ratio: float) -> None:
+    def __init__(self, channels: int, ratio: float, multiple: int | None = None) -> None:
         super().__init__()
-        hidden = max(1, int(channels * ratio))
+        hidden = max(1, rounded_width(channels * ratio, multiple))
         self.squeeze = nn.Linear(channels, hidden)
         self.excite = nn.Linear(hidden, channels)
         init_fan_in(self.squeeze)

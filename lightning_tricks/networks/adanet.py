@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import get_args
 
 from torch import Tensor, nn
@@ -22,7 +21,7 @@ from lightning_tricks.networks.skeleton import (
     stem_pool,
     stem_shape,
 )
-from lightning_tricks.storage.weight_files import read_weights
+from lightning_tricks.networks.timm_weights import pretrained_weights
 
 IMAGENET_LAYOUTS: dict[int, tuple[Sequence[int], Branch]] = {
     18: ((2, 2, 2, 2), "basic"),
@@ -90,7 +89,7 @@ class AdaNet(ResidualNetwork):
         )
         self.inference = inference
         if pretrained is not None:
-            self.load_resnet(_pretrained_weights(pretrained))
+            self.load_resnet(pretrained_weights(pretrained))
             # A checkpoint brings its own weights.
             self.init_args["pretrained"] = None
 
@@ -148,11 +147,3 @@ def _layout(depth: int | Sequence[int]) -> tuple[Sequence[int], Branch, Stem, in
     if depth < 8 or depth % 6 != 2:
         raise ValueError(f"depth must be one of {list(IMAGENET_LAYOUTS)} or 6n + 2, not {depth}")
     return [depth // 6] * 3, "basic", "small", 16
-
-
-def _pretrained_weights(source: str) -> Mapping[str, Tensor]:
-    if Path(source).expanduser().is_file():
-        return read_weights(Path(source).expanduser())
-    import timm  # It takes seconds to import.
-
-    return timm.create_model(source, pretrained=True).state_dict()

@@ -13,7 +13,7 @@ from lightning_tricks.layers import (
     StandardizedConv2d,
     activation_gain,
 )
-from lightning_tricks.layers.branches import ConvShape, bottleneck_branch, projection
+from lightning_tricks.layers.branches import ConvShape, bottleneck_branch, projection, rounded_width
 from lightning_tricks.layers.gains import with_input_gain
 from lightning_tricks.layers.joint_standardization import standardized_jointly
 from lightning_tricks.layers.parts import Activation, Conv, Resample
@@ -28,6 +28,7 @@ from lightning_tricks.networks.skeleton import (
     stem_pool,
     stem_shape,
 )
+from lightning_tricks.networks.timm_weights import load_normalizer_free, pretrained_weights
 
 Downsample = Literal["stride", "average"]
 
@@ -42,6 +43,7 @@ def nf_blocks(
     se_after: int,
     downsample: Downsample,
     block: type[NFBlock] = NFBlock,
+    multiple: int | None = None,
 ) -> Iterator[NFBlock]:
     """Build blocks that divide their input by β, its expected standard deviation.
 
@@ -59,7 +61,7 @@ def nf_blocks(
                 branch.append(activation())
             branch.append(with_input_gain(shape.build(conv), gamma if index else entry_gain))
             if se_ratio > 0 and shape is plan.convs[se_after]:
-                branch.append(SqueezeExcite(shape.out_channels, se_ratio))
+                branch.append(SqueezeExcite(shape.out_channels, se_ratio, multiple))
 
         shortcut: nn.Module | None = None
         if skip := projection(plan.convs):
@@ -92,6 +94,12 @@ class NormalizerFreeNetwork(ResidualNetwork):
         with standardized_jointly(self, images.device):
             return super().forward(images)
 
+    def _start_from(self, pretrained: str | None, activation: type[nn.Module]) -> None:
+        if pretrained is not None:
+            load_normalizer_free(self, pretrained_weights(pretrained), activation)
+            # A checkpoint brings its own weights.
+            self.init_args["pretrained"] = None
+
 
 class NFResNet(NormalizerFreeNetwork):
     """A pre-activation ResNet that needs no normalisation layers.
@@ -119,6 +127,8 @@ class NFResNet(NormalizerFreeNetwork):
         conv: Makes a convolution from the arguments of `nn.Conv2d`.
         block: The class of the blocks; by default `NFBlock`.
         pool: Makes the pooling that ends the stem, in place of the stem's own.
+        pretrained: Start from timm's `nf_resnet50.ra2_in1k`, or from a file with such a state dict.
+            timm's variant has `downsample="average"`.
     """
 
     def __init__(
@@ -141,7 +151,10 @@ class NFResNet(NormalizerFreeNetwork):
         conv: Conv = StandardizedConv2d,
         block: type[NFBlock] | None = None,
         pool: Resample | None = None,
+        pretrained: str | None = None,
     ) -> None:
+        if pretrained and (pool or (strides and list(strides) != [1, 2, 2, 2])):
+            raise ValueError("timm's weights are for the default strides and pooling.")
         plans = plan_resnet(stem_width, depth, widths, strides, branch, stochastic_depth)
         super().__init__(
             stem=[stem_shape(stem, in_channels, stem_width).build(conv), *stem_pool(stem, pool)],
@@ -161,6 +174,7 @@ class NFResNet(NormalizerFreeNetwork):
             num_classes=num_classes,
             dropout=dropout,
         )
+        self._start_from(pretrained, nn.ReLU)
 
 
 class RegNetSize(NamedTuple):
@@ -180,11 +194,13 @@ REGNET_SIZES = {
 GROUP_WIDTH = 8
 
 
-def inverted_branch(expansion: float) -> Callable[[int, int, int], list[ConvShape]]:
+def inverted_branch(
+    expansion: float, multiple: int | None = None
+) -> Callable[[int, int, int], list[ConvShape]]:
     """Return a bottleneck that widens its input, in groups of eight channels."""
 
     def branch(in_channels: int, out_channels: int, stride: int) -> list[ConvShape]:
-        groups = max(1, int(in_channels * expansion) // GROUP_WIDTH)
+        groups = max(1, rounded_width(in_channels * expansion, multiple) // GROUP_WIDTH)
         return bottleneck_branch(in_channels, out_channels, stride, groups * GROUP_WIDTH, groups)
 
     return branch
@@ -206,6 +222,9 @@ class NFRegNet(NormalizerFreeNetwork):
         dropout: Dropout rate before the classifier; by default the variant's.
         activation: Makes an activation, whose gain is worked out from it.
         conv: Makes a convolution from the arguments of `nn.Conv2d`.
+        multiple: Round widths to the nearest multiple of this, where the authors round them down.
+        pretrained: Start from timm's `nf_regnet_b1.ra2_in1k`, or from a file with such a state
+            dict. timm's variant has `multiple=8`.
     """
 
     def __init__(
@@ -222,14 +241,19 @@ class NFRegNet(NormalizerFreeNetwork):
         dropout: float | None = None,
         activation: Activation = nn.SiLU,
         conv: Conv = StandardizedConv2d,
+        multiple: int | None = None,
+        pretrained: str | None = None,
     ) -> None:
+        if pretrained and (multiple, stem_stride) != (8, 2):
+            raise ValueError("timm's weights are for multiple=8 and stem_stride=2.")
         size = lookup("variant", variant, REGNET_SIZES)
-        widths = [int(channels * width) for channels in size.widths]
-        plans = plan_blocks(
-            widths[0], size.depths, widths, [2] * 4, inverted_branch(2.25), stochastic_depth
-        )
+        widths = [rounded_width(channels * width, multiple) for channels in size.widths]
+        branch = inverted_branch(2.25, multiple)
+        plans = plan_blocks(widths[0], size.depths, widths, [2] * 4, branch, stochastic_depth)
         plans[0] = plans[0]._replace(convs=inverted_branch(1)(widths[0], widths[0], 2))
         features = 1280 * widths[-1] // 440
+        if multiple:
+            features = rounded_width(width * (1280 * size.widths[-1] // 440), multiple)
         super().__init__(
             stem=[ConvShape(in_channels, widths[0], 3, stem_stride).build(conv)],
             blocks=nf_blocks(
@@ -241,6 +265,7 @@ class NFRegNet(NormalizerFreeNetwork):
                 se_ratio,
                 se_after=1,
                 downsample="average",
+                multiple=multiple,
             ),
             neck=[
                 ConvShape(widths[-1], features, 1).build(conv),
@@ -252,3 +277,4 @@ class NFRegNet(NormalizerFreeNetwork):
             dropout=size.dropout if dropout is None else dropout,
             head_std=0.0,
         )
+        self._start_from(pretrained, nn.SiLU)
