@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from lightning_tricks.data import DetectionData
+from lightning_tricks.data.detection.coco_classes import category_ids
 from lightning_tricks.data.detection.formats.names import read_names
 from lightning_tricks.deploy import load_darknet
 from lightning_tricks.tasks.detector import Detector
@@ -18,6 +19,6 @@ def open_darknet_pair(
     if len(classes) != network.num_classes:
         raise ValueError(f"{names} has {len(classes)} names for {network.num_classes} classes.")
     data = DetectionData(image_size=network.image_size, channels=network.channels)  # type: ignore[arg-type]
-    categories = {"classes": classes, "category_ids": list(range(len(classes)))}
+    categories = {"classes": classes, "category_ids": category_ids(classes)}
     data.load_state_dict(categories | {"resize": network.resize, "split": None})
     return Detector(network).eval(), data

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from typing_extensions import Self
 
+from lightning_tricks.data.detection.coco_classes import spelt_as
 from lightning_tricks.data.labelled import label_mapping
 from lightning_tricks.layers.detections import Boxes
 
@@ -73,5 +74,5 @@ class BoxedImages:
         if list(classes) == list(self.classes):
             return self
         boxes = self.boxes.copy()
-        boxes["labels"] = label_mapping(self.classes, classes)[boxes["labels"]]
+        boxes["labels"] = label_mapping(spelt_as(self.classes, classes), classes)[boxes["labels"]]
         return replace(self, boxes=boxes, classes=classes)
