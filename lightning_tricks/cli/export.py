@@ -10,7 +10,8 @@ from lightning_tricks.tasks.darknet_pair import open_darknet_pair
 
 def export(options: Namespace) -> None:
     darknet = [path for path in (options.cfg, options.weights, options.names) if path]
-    extra = {} if options.truncation is None else {"truncation": options.truncation}
+    of_tasks = {"truncation": options.truncation, "suppress": options.suppress}
+    extra = {name: value for name, value in of_tasks.items() if value is not None}
     if options.ckpt_path and not darknet:
         run = Run.open(options.ckpt_path, root=options.root)
         refuse_precious(options.output, [run.checkpoint.path], run.data)

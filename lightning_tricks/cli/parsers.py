@@ -161,6 +161,14 @@ def export(add: Add) -> None:
     add("--use", metavar="NAME", help="which of its weights; default: those that it serves")
     add("--raw", action="store_const", const="raw", dest="use", help="short for --use raw")
     add("--truncation", type=float, help="the one for which a GAN's BatchNorm statistics are made")
+    add(
+        "--suppress",
+        type=float,
+        nargs="?",
+        const=0.25,
+        metavar="SCORE",
+        help="make a detector's ONNX return final boxes above this score; default: 0.25",
+    )
     add("--cfg", type=path, help="a Darknet .cfg, in place of a checkpoint")
     add("--weights", type=path, help="its .weights")
     add("--names", type=path, help="its class names")

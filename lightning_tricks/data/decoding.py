@@ -240,7 +240,9 @@ def read_image(
     return to_tensor(image, channels, size)
 
 
-def read_reduced(path: str, channels: int, factor: int, levels: Levels | None = None) -> Tensor:
+def read_reduced(
+    path: str | Held, channels: int, factor: int, levels: Levels | None = None
+) -> Tensor:
     """Return an upright CHW image whose sides are `factor` times shorter."""
     if factor == 1:
         return read_image(path, channels, None, levels)

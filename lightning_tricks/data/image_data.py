@@ -21,7 +21,7 @@ from lightning_tricks.data.batches import Batch, FinishBatch, ImageBatches, Imag
 from lightning_tricks.data.classification.layout import read_test_folder
 from lightning_tricks.data.classification.objects import read_objects, stand_in
 from lightning_tricks.data.classification.options import FOLDERS, LayoutOptions, Reading
-from lightning_tricks.data.decoding import Size, UnreadableImageError, as_size
+from lightning_tricks.data.decoding import Held, Size, UnreadableImageError, as_size, read_image
 from lightning_tricks.data.facts import DataFacts
 from lightning_tricks.data.folders import input_images
 from lightning_tricks.data.image_format import (
@@ -455,8 +455,13 @@ class ImageData(SplitData):
         steps = {key: getattr(self.format, key) for key in ("channels", "size", "mean", "std")}
         if self.format.levels:
             steps["levels"] = self.format.levels
-        resize = "the run's eval_transforms" if self._eval_transform else "scale and centre crop"
-        steps |= {"resize": resize, "pixel_range": [0, 1]}
+        if self.format.size:
+            steps |= {"resize": "scale and centre crop", "filter": "Pillow's bicubic"}
+        if self._eval_transform:
+            # It is None where a transform has no plain description.
+            steps["transforms"] = self.stored_arguments().get("eval_transforms")
+        steps["input_size"] = list(self.example_images(1, torch.Generator()).shape[2:])
+        steps["pixel_range"] = [0, 1]
         return {"classes": self.class_names, "preprocessing": steps}
 
     def example_images(self, count: int, rng: torch.Generator) -> Tensor:
@@ -479,6 +484,14 @@ class ImageData(SplitData):
         if clipped:
             rank_zero_warn(f"{CLIPPED}: {len(clipped):,}, such as {clipped[0]}.")
         return files, self._loader(self._batches(split, pixels, self._eval_transform))
+
+    def unlabelled_sample(self, image: str | Held) -> tuple[Tensor, None]:
+        """Return one image as the network takes it, and no label."""
+        pixels = read_image(image, self.format.channels, self.format.size, self.format.levels)
+        if self._eval_transform:
+            pixels = self._eval_transform(pixels)
+        images, _ = FinishBatch(self.format)((pixels[None], torch.zeros(1)))
+        return images[0], None
 
 
 def _measured_statistics(arguments: dict[str, Any]) -> list[str]:

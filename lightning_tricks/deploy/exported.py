@@ -22,6 +22,7 @@ class Exported:
         writers: Further formats by suffix. One may write other files beside its path.
         refusals: For a suffix that cannot hold this module, the reason.
         context: Entered while a file is written.
+        extend_onnx: Takes the checked `onnx.ModelProto`, and returns the one to write.
     """
 
     network: nn.Module
@@ -32,3 +33,4 @@ class Exported:
     writers: dict[str, Callable[[Path], None]] = field(default_factory=dict)
     refusals: dict[str, str] = field(default_factory=dict)
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
+    extend_onnx: Callable[[Any], Any] | None = None

@@ -4,7 +4,7 @@ import inspect
 import logging
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -101,6 +101,7 @@ def save_onnx(
     inputs: Mapping[str, Tensor],
     outputs: Sequence[str] = (),
     metadata: Mapping[str, str] | None = None,
+    extend: Callable[[Any], Any] | None = None,
 ) -> None:
     """Write a folded network with a free batch size, unless ONNX Runtime gives other results.
 
@@ -110,6 +111,7 @@ def save_onnx(
         inputs: Its arguments by name, with any number of rows.
         outputs: Names for its results; by default `output`, numbered if there are several.
         metadata: Text to store in the file.
+        extend: Takes the checked `onnx.ModelProto`, and returns the one to write.
     """
     folded = fold(network).cpu().float().to(memory_format=torch.contiguous_format)
     examples = tuple(_with_enough_rows(example.cpu()) for example in inputs.values())
@@ -152,5 +154,7 @@ def save_onnx(
             raise ValueError(
                 f"ONNX Runtime's {name} are off by {error:.2g}, so nothing is written."
             )
+    if extend:
+        content = extend(program.model_proto).SerializeToString()
     with replacing(Path(path)) as temporary:
         temporary.write_bytes(content)

@@ -7,7 +7,7 @@ from torchvision.ops import batched_nms
 
 from lightning_tricks.core.transfers import sent
 from lightning_tricks.layers.box_coding import BoxCoding
-from lightning_tricks.layers.boxes import iou
+from lightning_tricks.layers.boxes import clip_boxes, iou, move_boxes
 from lightning_tricks.layers.yolo_head import CLASSES, OBJECTNESS, Predictions
 
 Boxes = dict[str, Tensor]
@@ -41,13 +41,23 @@ class Selection:
             objectness = logits[:, OBJECTNESS].sigmoid()
             (likely,) = (objectness > self.min_score).nonzero().T
             scores = objectness[likely, None] * logits[likely, CLASSES:].sigmoid()
-            rows, labels = (scores > self.min_score).nonzero().T
-            count = min(len(rows), CANDIDATES_PER_DETECTION * self.limit)
-            scores, best = scores[rows, labels].topk(count)
-            chosen = likely[rows[best]]
+            rows, labels, scores = self._best(scores)
+            chosen = likely[rows]
             boxes = coding(logits[chosen], predictions.priors.select(chosen))
-            results.append({"boxes": boxes, "scores": scores, "labels": labels[best]})
+            results.append({"boxes": boxes, "scores": scores, "labels": labels})
         return results
+
+    def among(self, boxes: Tensor, scores: Tensor) -> Boxes:
+        """Return the detections among one image's decoded boxes, with a score for each class."""
+        rows, labels, best = self._best(scores)
+        return self.suppress({"boxes": boxes[rows], "scores": best, "labels": labels})
+
+    def _best(self, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the rows, the columns and the values of the highest scores."""
+        rows, labels = (scores > self.min_score).nonzero().T
+        count = min(len(rows), CANDIDATES_PER_DETECTION * self.limit)
+        values, best = scores[rows, labels].topk(count)
+        return rows[best], labels[best], values
 
     def suppress(self, candidates: Boxes) -> Boxes:
         """Return the detections among the candidates of one image, best first."""
@@ -63,6 +73,13 @@ class Selection:
         return {key: sent(values, candidates[key].device) for key, values in found.items()}
 
 
-def confident(found: Boxes) -> Boxes:
+def confident(found: Boxes, min_score: float = SHOWN_SCORE) -> Boxes:
     """Return the detections that are worth showing to a person."""
-    return {key: values[found["scores"] >= SHOWN_SCORE] for key, values in found.items()}
+    return {key: values[found["scores"] >= min_score] for key, values in found.items()}
+
+
+def on_original(found: Boxes, target: Boxes) -> Boxes:
+    """Move detections from the target's `frame` on a canvas into its `original` image."""
+    original = target["original"].float()
+    moved = move_boxes(found["boxes"], target["frame"].float(), original)
+    return found | {"boxes": clip_boxes(moved, original)}

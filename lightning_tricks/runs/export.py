@@ -113,7 +113,14 @@ class Export:
                     raise ValueError(
                         "ONNX needs example inputs. Set the module's example_input_array."
                     )
-                save_onnx(exported.network, output, exported.inputs, exported.outputs, metadata)
+                save_onnx(
+                    exported.network,
+                    output,
+                    exported.inputs,
+                    exported.outputs,
+                    metadata,
+                    exported.extend_onnx,
+                )
             elif suffix == ".ckpt":
                 write_torch_file(output, self._checkpoint())
             else:

@@ -81,6 +81,7 @@ def predict(
     source: str | None = None,
     output: Path | None = None,
     pictures: Path | None = None,
+    top_k: int | None = None,
 ) -> Path:
     """Write the predictions, and return their file.
 
@@ -92,6 +93,7 @@ def predict(
         source: An input file or folder.
         output: The file to write; by default `predictions`, with the writer's suffix.
         pictures: A folder for whatever the model draws.
+        top_k: How many classes to name, for a writer that has such a number.
     """
     if reason := getattr(model, "refuses_prediction", None):
         raise ValueError(reason)
@@ -102,6 +104,10 @@ def predict(
         raise ValueError(f"{type(model).__name__} draws no --pictures.")
     else:
         callbacks = [PlainWriter(files, output)]
+    if top_k is not None:
+        if not getattr(callbacks[-1], "top_k", None):
+            raise ValueError("--top_k ranks the classes of a classifier with one label an image.")
+        callbacks[-1].top_k = top_k
     written: Path = callbacks[-1].output
     if output:
         refuse_precious(written, [as_path(source)] if source else [], data)

@@ -28,7 +28,7 @@ from lightning_tricks.reporting.plots import plot_confusion_matrix
 from lightning_tricks.reporting.publish import is_publishing
 from lightning_tricks.tasks.classification_evaluation import ClassificationScores, require_one_label
 from lightning_tricks.tasks.exports import classifier_export
-from lightning_tricks.tasks.prediction_writers import ClassWriter, Freezing, MultiLabelWriter
+from lightning_tricks.tasks.prediction_writers import Freezing, class_writer
 from lightning_tricks.tasks.step_parts import step_part
 from lightning_tricks.tasks.task import KNOWN_NETWORKS, Interval, Task
 
@@ -151,6 +151,11 @@ class Classifier(Task):
         outputs = [self.network(self.prepared(view)) for view in views]
         return torch.stack(outputs).float().mean(0) if len(outputs) > 1 else outputs[0]
 
+    @property
+    def network_suffices(self) -> bool:
+        """Whether a plain `Classifier` would answer alike with this network."""
+        return type(self).forward is Classifier.forward
+
     def refuse_options(self, *names: str) -> None:
         """Raise if any of the arguments is set that a subclass would ignore."""
         if given := [name for name in names if getattr(self, name)]:
@@ -270,10 +275,7 @@ class Classifier(Task):
     def prediction_callbacks(
         self, data: Any, files: list[str], output: Path | None, pictures: Path | None
     ) -> list[Callback]:
-        if pictures:
-            raise ValueError("--pictures draws boxes, and a classifier finds none.")
-        writer = MultiLabelWriter if self.multi_label else ClassWriter
-        return [Freezing(self.prepared), writer(files, output, data.class_names)]
+        return [Freezing(), class_writer(self.multi_label, data, files, output, pictures)]
 
     def exported(self, data: Any) -> Exported:
         return classifier_export(self, data)

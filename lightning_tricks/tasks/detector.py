@@ -21,8 +21,8 @@ from lightning_tricks.data.detection.batches import BoxBatch, BoxBatches
 from lightning_tricks.deploy.exported import Exported
 from lightning_tricks.deploy.fine_tuning import start_from
 from lightning_tricks.layers import BoxCoding
-from lightning_tricks.layers.boxes import clip_boxes, move_boxes
-from lightning_tricks.layers.detections import Boxes, Selection
+from lightning_tricks.layers.boxes import clip_boxes
+from lightning_tricks.layers.detections import Boxes, Selection, on_original
 from lightning_tricks.layers.yolo_head import Predictions
 from lightning_tricks.losses import WeightedSum, YOLOLoss
 from lightning_tricks.losses.truths import Truths
@@ -229,11 +229,10 @@ class Detector(Task):
         images, *rest = (batch,) if isinstance(batch, Tensor) else batch
         targets = rest[0] if rest else [{}] * len(images)
         detections = self._within_frames(self(images), (images, targets))
-        for found, target in zip(detections, targets, strict=True):
-            if "original" in target:
-                frames = target["frame"].float(), target["original"].float()
-                found["boxes"] = clip_boxes(move_boxes(found["boxes"], *frames), frames[1])
-        return detections
+        return [
+            on_original(found, target) if "original" in target else found
+            for found, target in zip(detections, targets, strict=True)
+        ]
 
     def prediction_callbacks(
         self, data: Any, files: list[str], output: Path | None, pictures: Path | None
@@ -243,8 +242,8 @@ class Detector(Task):
     def restored_arguments(self, training: bool) -> list[str]:
         return [*super().restored_arguments(training), "fit_anchors", "backbone_only"]
 
-    def exported(self, data: Any) -> Exported:
-        return detector_export(self, data)
+    def exported(self, data: Any, suppress: float | None = None) -> Exported:
+        return detector_export(self, data, suppress)
 
     def on_validation_epoch_end(self) -> None:
         super().on_validation_epoch_end()

@@ -11,6 +11,7 @@ from lightning_tricks.analysis.sampling import seeded_noise
 from lightning_tricks.deploy import save_darknet
 from lightning_tricks.deploy.exported import Exported
 from lightning_tricks.deploy.onnx_files import EXAMPLES, Decoded
+from lightning_tricks.deploy.onnx_suppression import with_suppression
 from lightning_tricks.layers import HashedLinear
 from lightning_tricks.storage.files import write_text
 
@@ -32,6 +33,11 @@ def embedding_export(task: Any, data: Any) -> Exported:
 
 def classifier_export(task: Any, data: Any) -> Exported:
     exported = Exported(task, _images(task, data), ["logits"], _metadata(task, data), task.network)
+    exported.metadata["classifier"] = {
+        "flip_average": task.flip_average,
+        "shift_average": task.shift_average,
+        "network_suffices": task.network_suffices,
+    }
     if task.multi_label:
         # Each logit goes through a sigmoid of its own, and not through a softmax.
         exported.metadata["multi_label"] = True
@@ -57,14 +63,29 @@ def generator_export(task: Any, data: Any, truncation: float | None) -> Exported
     return Exported(task.generator, inputs, ["images"], metadata, context=standing)
 
 
-def detector_export(task: Any, data: Any) -> Exported:
+def detector_export(task: Any, data: Any, suppress: float | None = None) -> Exported:
     coding = task.loss.box_coding
     decoded = Decoded(task.network, coding)
     metadata = _metadata(task, data)
     exported = Exported(decoded, _images(task, data), ["boxes", "scores"], metadata, task.network)
+    selection = task.selection
+    metadata["detector"] = {
+        "box_coding": task.stored_arguments().get("box_coding"),
+        "score_threshold": selection.min_score,
+        "nms_threshold": selection.max_overlap,
+        "max_detections": selection.limit,
+        "box_voting": selection.voting,
+    }
     exported.writers[".weights"] = partial(_write_darknet, task.network, data)
     if type(coding) is not type(task.network.box_coding):
         exported.refusals[".weights"] = f"Darknet cannot decode {type(coding).__name__}."
+    if suppress is not None:
+        if not 0 <= suppress < 1:
+            raise ValueError(f"--suppress takes the lowest score to keep, below 1, not {suppress}.")
+        metadata["suppressed_below"] = suppress
+        exported.extend_onnx = partial(with_suppression, selection=selection, min_score=suppress)
+        reason = "Only an .onnx file can hold suppression. Leave --suppress out."
+        exported.refusals |= dict.fromkeys((".weights", ".safetensors", ".ckpt"), reason)
     return exported
 
 

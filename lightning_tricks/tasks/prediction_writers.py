@@ -1,10 +1,11 @@
 """Writing a task's answers for image files."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter
 from torch import Tensor
@@ -14,30 +15,35 @@ from lightning_tricks.core.ranks import from_all_ranks
 from lightning_tricks.data.decoding import read_upright
 from lightning_tricks.data.folders import DRAWN_BOXES
 from lightning_tricks.deploy import freeze
-from lightning_tricks.layers.detections import Boxes, confident
+from lightning_tricks.layers.detections import SHOWN_SCORE, Boxes, confident
 from lightning_tricks.reporting.box_plots import draw_boxes
 from lightning_tricks.storage.files import replacing, write_csv, write_json
 from lightning_tricks.tasks.task import KNOWN_NETWORKS
+
+#: The probability above which one of several labels is given.
+LIKELY = 0.5
+
+
+def freeze_network(task: Any, images: Tensor, dtype: torch.dtype, calls: float) -> None:
+    """Replace a task's network by its frozen form, unless it is a user's own or an ensemble."""
+    network = task.network
+    is_known = type(network).__module__.startswith(KNOWN_NETWORKS)
+    # A frozen copy would stand for one member alone.
+    is_ensemble = "forward" in vars(network)
+    if is_known and not is_ensemble:
+        prepared = task.prepared(images) if hasattr(task, "prepared") else images
+        task.network = freeze(network, prepared, dtype=dtype, calls=calls)
 
 
 class Freezing(Callback):
     """Replaces a task's network by its frozen form once the first batch shows the shapes."""
 
-    def __init__(self, prepared: Callable[[Tensor], Tensor] | None = None) -> None:
-        self.prepared = prepared
-
     def on_predict_batch_start(
         self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, *_: Any
     ) -> None:
-        network = pl_module.network
-        is_known = type(network).__module__.startswith(KNOWN_NETWORKS)
-        # A frozen copy would stand for one member alone.
-        is_ensemble = "forward" in vars(network)
-        if batch_idx == 0 and is_known and not is_ensemble:
-            images = self.prepared(batch[0]) if self.prepared else batch[0]
-            dtype = AUTOCAST.get(trainer.precision, images.dtype)
-            calls = trainer.num_predict_batches[0] - 1
-            pl_module.network = freeze(network, images, dtype=dtype, calls=calls)
+        if batch_idx == 0:
+            dtype = AUTOCAST.get(trainer.precision, batch[0].dtype)
+            freeze_network(pl_module, batch[0], dtype, trainer.num_predict_batches[0] - 1)
 
 
 class PredictionWriter(BasePredictionWriter):
@@ -60,6 +66,10 @@ class PredictionWriter(BasePredictionWriter):
     def write(self, rows: list[Any]) -> None:
         raise NotImplementedError
 
+    def in_words(self, rows: list[Any]) -> list[str]:
+        """Return the lines that tell a person the answer for a single image."""
+        raise NotImplementedError
+
     def write_on_batch_end(
         self,
         trainer: Trainer,
@@ -79,39 +89,73 @@ class PredictionWriter(BasePredictionWriter):
         }
         if trainer.is_global_zero:
             self.write([row for index in sorted(joined) for row in joined[index]])
+            if len(self.files) == 1:
+                print(*self.in_words(joined[0]), sep="\n")
 
 
 class ClassWriter(PredictionWriter):
-    """Each file's most probable class and its probability, as CSV."""
+    """Each file's `top_k` most probable classes and their probabilities, as CSV."""
 
     suffix = ".csv"
+    top_k: int | None = 1
 
     def __init__(self, files: Sequence[str], output: Path | None, classes: Sequence[str]) -> None:
         super().__init__(files, output)
         self.classes = classes
 
     def describe(self, indices: Sequence[int], prediction: Tensor) -> list[list[Any]]:
-        probabilities, labels = prediction[:, : len(self.classes)].float().softmax(1).max(1)
-        answers = zip(indices, labels.tolist(), probabilities.tolist(), strict=True)
-        return [[(self.files[i], self.classes[label], f"{p:.6f}")] for i, label, p in answers]
+        probabilities = prediction[:, : len(self.classes)].float().softmax(1)
+        # Unlike `topk`, a stable sort settles a tie as `argmax` does.
+        values, labels = probabilities.sort(dim=1, descending=True, stable=True)
+        best = zip(labels[:, : self.top_k].tolist(), values[:, : self.top_k].tolist(), strict=True)
+        rows = []
+        for index, ranked in zip(indices, best, strict=True):
+            row = [self.files[index]]
+            for label, probability in zip(*ranked, strict=True):
+                row += [self.classes[label], f"{probability:.6f}"]
+            rows.append([row])
+        return rows
 
     def write(self, rows: list[Any]) -> None:
-        write_csv(self.output, [("file", "class", "probability"), *rows])
+        header = ["file", "class", "probability"]
+        for rank in range(2, len(self.classes[: self.top_k]) + 1):
+            header += [f"class_{rank}", f"probability_{rank}"]
+        write_csv(self.output, [header, *rows])
+
+    def in_words(self, rows: list[Any]) -> list[str]:
+        (row,) = rows
+        return [f"{name}: {float(p):.1%}" for name, p in zip(row[1::2], row[2::2], strict=True)]
 
 
 class MultiLabelWriter(ClassWriter):
     """Each file's classes that are likelier than not, and the probability of each class, as CSV."""
+
+    top_k = None
 
     def describe(self, indices: Sequence[int], prediction: Tensor) -> list[list[Any]]:
         probabilities = prediction[:, : len(self.classes)].float().sigmoid().tolist()
         return [[self._row(*pair)] for pair in zip(indices, probabilities, strict=True)]
 
     def _row(self, index: int, probabilities: list[float]) -> list[str]:
-        found = [name for name, p in zip(self.classes, probabilities, strict=True) if p > 0.5]
+        found = [name for name, p in zip(self.classes, probabilities, strict=True) if p > LIKELY]
         return [self.files[index], "|".join(found), *(f"{p:.6f}" for p in probabilities)]
 
     def write(self, rows: list[Any]) -> None:
         write_csv(self.output, [("file", "predicted_classes", *self.classes), *rows])
+
+    def in_words(self, rows: list[Any]) -> list[str]:
+        probabilities = zip(self.classes, map(float, rows[0][2:]), strict=True)
+        lines = [f"{name}: {p:.1%}" for name, p in probabilities if p > LIKELY]
+        return lines or ["No class is likelier than not."]
+
+
+def class_writer(
+    multi_label: bool, data: Any, files: list[str], output: Path | None, pictures: Path | None
+) -> ClassWriter:
+    if pictures:
+        raise ValueError("--pictures draws boxes, and a classifier finds none.")
+    writer = MultiLabelWriter if multi_label else ClassWriter
+    return writer(files, output, data.class_names)
 
 
 class DetectionWriter(PredictionWriter):
@@ -157,3 +201,13 @@ class DetectionWriter(PredictionWriter):
 
     def write(self, rows: list[Any]) -> None:
         write_json(self.output, rows, indent=None)
+
+    def in_words(self, rows: list[Any]) -> list[str]:
+        lines = [
+            "{category_name}: {score:.1%}, {2:.0f}x{3:.0f} at {0:.0f}, {1:.0f}".format(
+                *row["bbox"], **row
+            )
+            for row in rows
+            if row["score"] >= SHOWN_SCORE
+        ]
+        return lines or [f"No box scores {SHOWN_SCORE:.0%}."]

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from lightning_tricks.core.pixels import to_bytes
-from lightning_tricks.data.decoding import Size, UnreadableImageError, read_reduced, to_tensor
+from lightning_tricks.data.decoding import Held, Size, UnreadableImageError, read_reduced, to_tensor
 from lightning_tricks.data.detection.boxed import BoxedImages
 from lightning_tricks.data.detection.canvas import (
     GREY,
@@ -103,7 +103,8 @@ class BoxBatches(Dataset[tuple[Tensor, Boxes]]):
         factor = int(self.reductions[index])
         if self.split.images.ndim > 1:
             return to_tensor(Image.fromarray(image).reduce(factor), self.view.channels, None)
-        pixels = read_reduced(str(image), self.view.channels, factor, self.view.levels)
+        source = image if isinstance(image, Held) else str(image)
+        pixels = read_reduced(source, self.view.channels, factor, self.view.levels)
         if list(pixels.shape[1:]) != self._reduced_sizes[index].tolist():
             raise UnreadableImageError(f"{image}: its pixels do not have the size that it states")
         return pixels

@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from lightning_tricks.data.decoding import Size, as_size
+from lightning_tricks.data.decoding import Held, Size, as_size, image_size
 from lightning_tricks.data.detection.batches import BoxBatch, BoxBatches, View, pack, unpack
 from lightning_tricks.data.detection.boxed import BOX, BoxedImages
-from lightning_tricks.data.detection.canvas import BoxAugmentation, Resize
+from lightning_tricks.data.detection.canvas import GREY, BoxAugmentation, Resize
 from lightning_tricks.data.detection.checking import REMEDIES, SizeMismatch, checked, image_sizes
 from lightning_tricks.data.detection.formats import PER_IMAGE, TITLES, Format
 from lightning_tricks.data.detection.formats.documents import paused_collector
@@ -42,10 +42,12 @@ from lightning_tricks.data.split_data import SplitData
 from lightning_tricks.data.split_names import SPLITS
 from lightning_tricks.data.summary import DataSummary
 from lightning_tricks.data.verifying import readable_inputs, unreadable_files
+from lightning_tricks.layers.detections import Boxes
 from lightning_tricks.reporting.box_plots import plot_boxed_images
 
 PLOTTED_IMAGES = 6
 MILD = BoxAugmentation()
+FILTER = "bilinear with aligned corners, after averaging squares down to 2 to 4 times the size"
 
 
 @dataclass(frozen=True)
@@ -343,10 +345,13 @@ class DetectionData(SplitData):
     @property
     def export_metadata(self) -> dict[str, Any]:
         """The classes, and the preprocessing that an exported network expects."""
-        steps = {"channels": self.channels, "size": self.size, "resize": self.resize}
-        return asdict(self.categories) | {
-            "preprocessing": steps | {"fill": 0.5, "pixel_range": [0, 1], "levels": self.levels}
+        steps: dict[str, Any] = {
+            "channels": self.channels,
+            "size": self.size,
+            "resize": self.resize,
         }
+        steps |= {"filter": FILTER, "fill": GREY, "pixel_range": [0, 1], "levels": self.levels}
+        return asdict(self.categories) | {"preprocessing": steps}
 
     def example_images(self, count: int, rng: torch.Generator) -> Tensor:
         """Return noise in the shape of an evaluation batch, without touching the dataset."""
@@ -358,9 +363,15 @@ class DetectionData(SplitData):
         check_batch_pixels(min(self.batch_size, len(files)), self.size)
         files = readable_inputs(files, unreadable_files(files))
         sizes, _ = image_sizes(files)
-        no_boxes = np.zeros(0, BOX)
-        split = BoxedImages.of(np.array(files), sizes, np.zeros(0), no_boxes, self.class_names)
-        return files, self._loader(BoxBatches(split, self._view, None))
+        return files, self._loader(self._without_boxes(np.array(files), sizes))
+
+    def unlabelled_sample(self, image: str | Held) -> tuple[Tensor, Boxes]:
+        """Return one image on its canvas, and a target that says where it lies there."""
+        return self._without_boxes(np.array([image]), np.array([image_size(image)]))[0]
+
+    def _without_boxes(self, images: np.ndarray, sizes: np.ndarray) -> BoxBatches:
+        split = BoxedImages.of(images, sizes, np.zeros(0), np.zeros(0, BOX), self.class_names)
+        return BoxBatches(split, self._view, None)
 
     def image_ids(self, files: list[str]) -> list[int | str]:
         """Return each file's id in the dataset's COCO files, or else its number or its name."""
