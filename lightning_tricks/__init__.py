@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lightning_tricks.experiments.ablate.study import ablate
     from lightning_tricks.experiments.compare.study import compare
+    from lightning_tricks.inference.predictor import load
     from lightning_tricks.runs.run import Run
 
-__all__ = ["Run", "ablate", "compare"]
+__all__ = ["Run", "ablate", "compare", "load"]
 
 _HOMES = {
     "Run": "runs.run",
     "ablate": "experiments.ablate.study",
     "compare": "experiments.compare.study",
+    "load": "inference.predictor",
 }
 
 

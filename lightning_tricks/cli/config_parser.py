@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import yaml
 from jsonargparse import Namespace
-from jsonargparse.typing import register_type
+from jsonargparse.typing import PositiveInt, register_type
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
@@ -55,6 +55,10 @@ class ConfigParser(LightningCLI):
             parser.add_argument("--input", type=text, help="An image or a folder.")
             parser.add_argument("--output", type=text, help="A .csv, .pt or a detector's .json.")
             parser.add_argument("--pictures", type=text, help="A folder for drawn boxes.")
+            parser.add_argument("--top_k", type=PositiveInt | None, help="Classes to name.")
+            parser.add_argument("--cfg", type=text, help="A Darknet .cfg, in place of a run.")
+            parser.add_argument("--weights", type=text, help="Its .weights.")
+            parser.add_argument("--names", type=text, help="Its class names.")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         """Parse nothing yet: `parse` does, as often as it is needed."""

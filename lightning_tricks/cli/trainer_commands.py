@@ -4,13 +4,16 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_only, rank_zero_warn
 
 from lightning_tricks.callbacks.averaging.serving import averagers
+from lightning_tricks.cli.arguments import take_flag
 from lightning_tricks.cli.requests import Request, read_request, resumed_after_requeue
 from lightning_tricks.core.metrics import is_validated
+from lightning_tricks.inference.model_files import is_model_file, open_model_file
 from lightning_tricks.runs import predictions
 from lightning_tricks.runs.launch import Launch
 from lightning_tricks.runs.overrides import refuse_other_average
@@ -90,14 +93,44 @@ def test(args: Sequence[str], started: float) -> None:
     _evaluate("test", args, started)
 
 
-def predict(args: Sequence[str], started: float) -> None:
-    request = read_request("predict", args)
-    if request.checkpoint is None:
-        raise ValueError("predict needs trained weights. Give them with --ckpt_path.")
+@contextmanager
+def _from_model_file(request: Request, path: Path) -> Iterator[tuple[Launch, Trainer]]:
     options = request.options
+    if options["use"] or request.checkpoint or request.config.keys() & {"model", "data"}:
+        raise ValueError(f"{path} is a whole model. It takes no run, --use, --model or --data.")
+    model, data = open_model_file(path, options["cfg"], options["names"])
+    launch = Launch("predict", request.config, request.parser, model, data)
+    with launch.trainer(None) as trainer:
+        yield launch, trainer
+
+
+def predict(args: Sequence[str], started: float) -> None:
+    paths, others = take_flag(args, "--ckpt_path")
+    file = as_path(paths[-1]) if paths and is_model_file(as_path(paths[-1])) else None
+    request = read_request("predict", others if file else args)
+    options = request.options
+    if file and options["weights"]:
+        raise ValueError("Give either --ckpt_path, or --cfg and --weights.")
+    if darknet := options["weights"] or options["cfg"]:
+        file = file or as_path(darknet)
+    if file:
+        opened = _from_model_file(request, file)
+    elif request.checkpoint is None:
+        raise ValueError("predict needs trained weights. Give them with --ckpt_path.")
+    elif options["names"]:
+        raise ValueError("--names is for Darknet weights. A run knows its classes.")
+    else:
+        opened = _scoring(request, started)
     output, pictures = (options[key] and as_path(options[key]) for key in ("output", "pictures"))
-    with _scoring(request, started) as (launch, trainer):
+    with opened as (launch, trainer):
         written = predictions.predict(
-            trainer, launch.model, launch.data, launch.ckpt_path, options["input"], output, pictures
+            trainer,
+            launch.model,
+            launch.data,
+            launch.ckpt_path,
+            options["input"],
+            output,
+            pictures,
+            options["top_k"],
         )
     tell(f"Wrote the predictions to {written}")

@@ -1,0 +1,1 @@
+"""A trained classifier or detector in use, from whichever file holds it."""

@@ -1,0 +1,67 @@
+"""Exported ONNX files that answer as the tasks do."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule
+from torch import Tensor
+
+from lightning_tricks.layers.detections import Boxes, Selection, on_original
+from lightning_tricks.tasks.prediction_writers import DetectionWriter, class_writer
+
+
+class OnnxTask(LightningModule):
+    """Runs a session of ONNX Runtime, on the CPU."""
+
+    def __init__(self, session: Any) -> None:
+        super().__init__()
+        self.session = session
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        outputs = self.session.run(None, {"images": images.cpu().contiguous().numpy()})
+        return [torch.from_numpy(output).to(images.device) for output in outputs]
+
+
+class OnnxClassifier(OnnxTask):
+    def __init__(self, session: Any, multi_label: bool) -> None:
+        super().__init__(session)
+        self.multi_label = multi_label
+
+    def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
+        return self(batch[0])[0]
+
+    def prediction_callbacks(
+        self, data: Any, files: list[str], output: Path | None, pictures: Path | None
+    ) -> list[Callback]:
+        return [class_writer(self.multi_label, data, files, output, pictures)]
+
+
+class OnnxDetector(OnnxTask):
+    """`suppressed_below` is the lowest score of a file that suppresses by itself."""
+
+    def __init__(self, session: Any, selection: Selection, suppressed_below: float | None) -> None:
+        super().__init__(session)
+        self.selection = selection
+        self.suppressed_below = suppressed_below
+
+    def predict_step(self, batch: Any, batch_idx: int) -> list[Boxes]:
+        images, targets = batch
+        outputs = self(images)
+        if self.suppressed_below is None:
+            detections = list(map(self.selection.among, *outputs))
+        else:
+            detections = [self._rows_of(index, *outputs) for index in range(len(images))]
+        return list(map(on_original, detections, targets))
+
+    def _rows_of(
+        self, index: int, image: Tensor, boxes: Tensor, scores: Tensor, labels: Tensor
+    ) -> Boxes:
+        best_first = scores.argsort(descending=True, stable=True)
+        rows = best_first[image[best_first] == index][: self.selection.limit]
+        return {"boxes": boxes[rows], "scores": scores[rows], "labels": labels[rows]}
+
+    def prediction_callbacks(
+        self, data: Any, files: list[str], output: Path | None, pictures: Path | None
+    ) -> list[Callback]:
+        return [DetectionWriter(files, output, data, pictures)]
