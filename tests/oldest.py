@@ -27,6 +27,8 @@ QUICK = {
     "data/test_dataset_objects.py": ["*"],
     "deploy/test_freeze.py": ["test_it_equals*"],
     "experiments/test_study_cache.py": ["*sbatch*", "*in_a_worker*"],
+    "inference/test_detectors.py": ["*exported*suppress*"],
+    "inference/test_video.py": ["*"],
     "layers/test_*.py": ["*"],
     "losses/test_*.py": ["*"],
     "networks/test_residual_networks.py": ["*timm*"],
