@@ -16,6 +16,7 @@ from lightning_tricks.reporting.plots import plot_curves
 
 COLOURS = [tuple(round(255 * part) for part in colormaps["tab10"](i)[:3]) for i in range(10)]
 MAX_CURVES, COLUMNS, CELL = 20, 3, 384
+Area = tuple[float, float, float, float]  # left, top, right, bottom
 
 
 def draw_boxes(
@@ -30,12 +31,38 @@ def draw_boxes(
         box, label = boxes["boxes"][index].tolist(), int(boxes["labels"][index])
         fill = colour or COLOURS[label % len(COLOURS)]
         pen.rectangle(box, outline=fill, width=1 if colour else unit + 1)
-        if not colour:
-            score = f" {boxes['scores'][index]:.2f}" if "scores" in boxes else ""
-            text, corner = " ".join(names[label][:24].split()) + score, (box[0], box[1])
-            pen.rectangle(pen.textbbox(corner, text, font, "lt"), fill=fill)
-            pen.text(corner, text, "white", font, "lt")
+    if colour:
+        return image
+    taken: list[Area] = []
+    for index, label in enumerate(boxes["labels"].tolist()):
+        score = f" {boxes['scores'][index]:.2f}" if "scores" in boxes else ""
+        text = " ".join(names[label][:24].split()) + score
+        size = pen.textlength(text, font), font.size + unit
+        if area := free_area(boxes["boxes"][index].tolist(), size, image.size, taken):
+            taken.append(area)
+            pen.rectangle(area, fill=COLOURS[label % len(COLOURS)])
+            pen.text(area[:2], text, "white", font, "la")
     return image
+
+
+def free_area(
+    box: Sequence[float], size: tuple[float, float], limits: tuple[int, int], taken: list[Area]
+) -> Area | None:
+    """Find room for a caption: at a box's top, or else lower along its left side."""
+    width, height = size
+    left = max(0, min(box[0], limits[0] - width))
+    top = max(0, min(box[1], limits[1] - height))
+    while top <= min(box[3], limits[1] - height):
+        area = left, top, left + width, top + height
+        covered = [other[3] for other in taken if _overlap(area, other)]
+        if not covered:
+            return area
+        top = max(covered)
+    return None
+
+
+def _overlap(first: Area, second: Area) -> bool:
+    return all(first[axis] < second[axis + 2] and second[axis] < first[axis + 2] for axis in (0, 1))
 
 
 def plot_boxed_images(
