@@ -15,6 +15,7 @@ from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCL
 
 from lightning_tricks.cli.config_texts import config_files, decoded
 from lightning_tricks.cli.errors import chain
+from lightning_tricks.cli.parse_errors import in_short
 from lightning_tricks.runs.inheriting import SECTION_TYPES
 from lightning_tricks.storage.checkpoints import Config
 
@@ -89,7 +90,8 @@ class ConfigParser(LightningCLI):
         try:
             parsed = self.parser.parse_args([*first, *decoded(args)])
         except ArgumentError as error:
-            raise ValueError(f"{self._culprit(first, args, error)}{error}") from error
+            message = in_short(str(error), list(self.parser._option_string_actions))
+            raise ValueError(f"{self._culprit(first, args, error)}{message}") from error
         dump = self.parser.dump(parsed, skip_unset=False, skip_validation=True)
         plain = _without_unserialized(yaml.safe_load(dump))
         config = {key: plain.pop(key) for key in RUN_KEYS if plain.get(key) is not None}

@@ -40,6 +40,8 @@ def prepare_process(trusted: Sequence[str] = ()) -> None:
     warnings.filterwarnings("ignore", ".*not supported by the model summary")
     warnings.filterwarnings("ignore", ".*callbacks used to create the checkpoint")
     warnings.filterwarnings("ignore", "Unable to serialize instance")
+    # That is how the detector's hook is meant to run.
+    warnings.filterwarnings("ignore", "You have overridden `on_before_batch_transfer` in `Light")
     # Lightning itself calls these deprecated functions.
     warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
     warnings.filterwarnings("ignore", r"(?s).*(deprecated in v4|JsonargparseDeprecationWarning)")
