@@ -8,14 +8,14 @@ model:
       init_args:
         resolution: 32
         width: 16
-        multipliers: [8, 4, 2, 1]
+        multipliers: doubling
         split_noise: true
         embedding_size: 32
     discriminator:
       class_path: lightning_tricks.networks.BigGANDiscriminator
       init_args:
         width: 16
-        multipliers: [1, 2, 4, 8]
+        multipliers: doubling
         final_size: 4
     # In so few steps, Muon learns the classes much better than the paper's Adam.
     generator_optimizer:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 
 from lightning_tricks.core.head import resized_heads
@@ -73,6 +74,38 @@ def start_classifier_from(network: nn.Module, path: Path) -> str:
         message += f" It has other classes, so {head} is new."
     _load(network, saved, path)
     return message
+
+
+def start_gan_from(generator: nn.Module, discriminator: nn.Module, path: Path) -> str:
+    """Load one of our GANs or an exported generator, and return what was loaded in words.
+
+    With another number of classes, each new class starts like a typical old one.
+    """
+    saved = {plain_name(name): tensor for name, tensor in read_weights(path).items()}
+    message = f"Loaded {path}."
+    networks = nn.ModuleDict({"generator": generator})
+    if any(name.startswith("discriminator.") for name in saved):
+        networks["discriminator"] = discriminator
+        saved = {name: saved[name] for name in saved if name.partition(".")[0] in networks}
+    else:
+        saved = {f"generator.{name}": tensor for name, tensor in saved.items()}
+        message += " It holds no discriminator, so that is new."
+    _require_same_names(saved, networks.state_dict(), path)
+    tables = {
+        name: layer
+        for name, layer in networks.named_modules()
+        if isinstance(layer, nn.Embedding) and _has_other_rows(saved[f"{name}.weight"], layer)
+    }
+    for name, table in tables.items():
+        spread, mean = torch.std_mean(saved[f"{name}.weight"], 0, correction=0)
+        saved |= table.state_dict(prefix=f"{name}.")
+        saved[f"{name}.weight"] = mean + spread * torch.randn(table.weight.shape)
+    _load(networks, saved, path)
+    return message + (" It has other classes, so their embeddings are new." if tables else "")
+
+
+def _has_other_rows(saved: Tensor, table: nn.Embedding) -> bool:
+    return saved.shape[1:] == table.weight.shape[1:] and len(saved) != table.num_embeddings
 
 
 def _network_weights(path: Path) -> dict[str, Tensor]:

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -22,6 +23,7 @@ from lightning_tricks.data import ImageData
 from lightning_tricks.data.batches import Batch
 from lightning_tricks.data.differentiable_augmentation import AUGMENTATIONS, Augmentation, augment
 from lightning_tricks.deploy.exported import Exported
+from lightning_tricks.deploy.fine_tuning import start_gan_from
 from lightning_tricks.layers import BorrowedEmbedding
 from lightning_tricks.losses import discriminator_hinge_loss, generator_hinge_loss
 from lightning_tricks.optim.groups import decay_groups
@@ -71,6 +73,8 @@ class GAN(Task):
         extractor: The features for validation: `random_conv`, `inception` or a timm model's name.
         truncation: Limit of the noise in validation and prediction. Training is never truncated.
         compile: Compile the training step, as in `Classifier`.
+        weights: One of our GAN's checkpoints, or an exported generator, to start from. It may have
+            other classes.
     """
 
     monitor_mode = "min"
@@ -96,6 +100,7 @@ class GAN(Task):
         extractor: str = RANDOM,
         truncation: float | None = None,
         compile: bool = False,
+        weights: str | Path | None = None,
     ) -> None:
         super().__init__(compile)
         if min(discriminator_steps, accumulate) < 1:
@@ -111,6 +116,8 @@ class GAN(Task):
         for part in list(discriminator.modules()):
             if isinstance(part, BorrowedEmbedding):
                 part.borrow(generator.get_submodule("embedding"))
+        if weights is not None:
+            rank_zero_info(start_gan_from(generator, discriminator, Path(weights).expanduser()))
         self.make_optimizers = (
             generator_optimizer or partial(ADAM, lr=1e-4),
             discriminator_optimizer or partial(ADAM, lr=4e-4),

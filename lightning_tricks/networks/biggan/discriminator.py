@@ -16,7 +16,13 @@ from lightning_tricks.layers.gan_blocks import (
 from lightning_tricks.layers.parts import Conv, Resample
 from lightning_tricks.layers.recorded import RecordedModule
 from lightning_tricks.layers.spectral_norm import SpectralConv2d, SpectralEmbedding, SpectralLinear
-from lightning_tricks.networks.biggan.layouts import check_sizes, initialise, stage_widths, stages
+from lightning_tricks.networks.biggan.layouts import (
+    Widths,
+    check_sizes,
+    initialise,
+    stage_widths,
+    stages,
+)
 
 MULTIPLIERS = {
     8: (4, 4),
@@ -45,7 +51,8 @@ class BigGANDiscriminator(RecordedModule):
         num_classes: 1 for unlabelled images.
         width: The paper's channel multiplier, ch.
         channels: Channels of the images.
-        multipliers: Width after each stage, in units of `width`.
+        multipliers: Width after each stage, in units of `width`. `doubling` suits any
+            resolution: it is 1, 2, 4 and then 8.
         final_size: Size at which pooling stops; by default 4, or 8 for 16 and 32 px.
         depth: Blocks in each stage.
         attention: Sizes at which self-attention follows a stage.
@@ -63,7 +70,7 @@ class BigGANDiscriminator(RecordedModule):
         num_classes: int = 1000,
         width: int = 96,
         channels: int = 3,
-        multipliers: Sequence[int] | None = None,
+        multipliers: Widths = None,
         final_size: int | None = None,
         depth: int = 1,
         attention: Sequence[int] | None = None,

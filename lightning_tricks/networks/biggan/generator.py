@@ -13,7 +13,13 @@ from lightning_tricks.layers.gan_blocks import BlockParts, DeepGeneratorBlock, G
 from lightning_tricks.layers.parts import Conv, Linear, Norm, Resample
 from lightning_tricks.layers.recorded import RecordedModule
 from lightning_tricks.layers.spectral_norm import SpectralConv2d, SpectralLinear
-from lightning_tricks.networks.biggan.layouts import check_sizes, initialise, stage_widths, stages
+from lightning_tricks.networks.biggan.layouts import (
+    Widths,
+    check_sizes,
+    initialise,
+    stage_widths,
+    stages,
+)
 
 MULTIPLIERS = {
     8: (4, 4),
@@ -42,7 +48,8 @@ class BigGANGenerator(RecordedModule):
         noise_size: Length of the noise; by default 20 for each chunk, or 128 if it is not split.
         split_noise: Cut the noise into a chunk for the first layer and one for each stage.
         embedding_size: Length of the shared class embedding, or 0 for tables.
-        multipliers: Widths at 4 px and after each stage, in units of `width`.
+        multipliers: Widths at 4 px and after each stage, in units of `width`. `doubling` suits
+            any resolution: it ends in 8, 4, 2, 1.
         depth: Blocks in each stage.
         attention: Sizes at which self-attention follows a stage.
         kernel_size: Side of the filters.
@@ -65,7 +72,7 @@ class BigGANGenerator(RecordedModule):
         noise_size: int | None = None,
         split_noise: bool | None = None,
         embedding_size: int | None = None,
-        multipliers: Sequence[int] | None = None,
+        multipliers: Widths = None,
         depth: int = 1,
         attention: Sequence[int] | None = None,
         kernel_size: int = 3,
@@ -78,7 +85,7 @@ class BigGANGenerator(RecordedModule):
     ) -> None:
         super().__init__()
         check_sizes(num_classes, channels, depth, kernel_size)
-        widths = stage_widths(MULTIPLIERS, resolution, width, multipliers)
+        widths = stage_widths(MULTIPLIERS, resolution, width, multipliers, step=-1)
         if attention is None:
             attention = [] if resolution < 64 else [self._attention_size(resolution)]
         plan = stages(widths, [2**k for k in range(3, resolution.bit_length())], attention)

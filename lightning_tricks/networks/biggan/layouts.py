@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import nn
 
 Multipliers = Mapping[int, Sequence[int]]
+Widths = Literal["doubling"] | Sequence[int] | None
+MOST_DOUBLED = 8
 
 
 class Stage(NamedTuple):
@@ -17,10 +19,16 @@ class Stage(NamedTuple):
 
 
 def stage_widths(
-    table: Multipliers, resolution: int, width: int, multipliers: Sequence[int] | None
+    table: Multipliers, resolution: int, width: int, multipliers: Widths, step: int = 1
 ) -> list[int]:
+    """Return the widths of all stages. `step` is -1 where the largest maps come last."""
     if resolution not in table:
         raise ValueError(f"resolution must be one of {list(table)}, not {resolution}")
+    if isinstance(multipliers, str):
+        if multipliers != "doubling":
+            raise ValueError(f"multipliers must be numbers or 'doubling', not {multipliers!r}")
+        count = len(table[resolution])
+        multipliers = [min(2**stage, MOST_DOUBLED) for stage in range(count)][::step]
     widths = [width * factor for factor in multipliers or table[resolution]]
     if min(widths) < 1:
         raise ValueError(f"width and multipliers must be positive, but give {widths}")
@@ -30,7 +38,10 @@ def stage_widths(
 def stages(widths: Sequence[int], sizes: Sequence[int], attention: Sequence[int]) -> list[Stage]:
     """Pair each width with the next, and check that attention asks for sizes that occur."""
     if len(widths) != len(sizes) + 1:
-        raise ValueError(f"multipliers must describe {len(sizes)} stages at this resolution")
+        raise ValueError(
+            f"multipliers must describe {len(sizes)} stages at this resolution, and describe "
+            f"{len(widths) - 1}. Give {len(sizes) + 1 - len(widths):+d} numbers, or 'doubling'."
+        )
     if missing := sorted(set(attention) - set(sizes)):
         raise ValueError(f"attention must be at some of {sorted(set(sizes))} px, not {missing}")
     return [Stage(*pair, size) for pair, size in zip(pairwise(widths), sizes, strict=True)]
