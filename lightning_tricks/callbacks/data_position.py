@@ -5,6 +5,7 @@ no hook between an epoch's announcement and its first batch. So this stands in f
 """
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -76,14 +77,24 @@ class DataPosition:
         self._loop = trainer.fit_loop.epoch_loop
         self._lightnings_start: Callable[[Any], None] = self._loop.on_run_start
         vars(self._loop)["on_run_start"] = self._start_epoch
+        if saved:
+            vars(self._loop)["reset"] = self._reset_quietly
 
     def close(self) -> None:
         """Leave the Trainer as it was, and let go of it. `beginning` stays."""
         if hasattr(self, "_loop"):
             vars(self._loop).pop("on_run_start", None)
+            vars(self._loop).pop("reset", None)
             del self._loop
             del self._trainer
             del self._lightnings_start
+
+    def _reset_quietly(self) -> None:
+        """Lightning cannot know that the epoch is replayed. Where it is not, we say why."""
+        del vars(self._loop)["reset"]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*ended before the epoch ended")
+            self._loop.reset()
 
     def _start_epoch(self, fetcher: Any) -> None:
         saved = self._saved

@@ -29,14 +29,18 @@ def timers(trainer: Trainer) -> list[Any]:
     return [c for c in callbacks if has_class(c, "Timer") and c.time_remaining() is not None]
 
 
+def has_length(trainer: Trainer) -> bool:
+    return (trainer.max_epochs or 0) >= 0 or trainer.max_steps >= 0 or bool(timers(trainer))
+
+
 def require_length(trainer: Trainer, who: str) -> None:
-    if (trainer.max_epochs or 0) < 0 and trainer.max_steps < 0 and not timers(trainer):
+    if not has_length(trainer):
         raise ValueError(
             f"{who} needs the length of the run. Set max_epochs, max_steps or max_time."
         )
 
 
-def _clocks(trainer: Trainer, epochs: float) -> list[Clock]:
+def _clocks(trainer: Trainer, epochs: float, agreed: bool = True) -> list[Clock]:
     # max_steps limits global_step, so their ratio is right for any number of optimizers.
     limits: list[Clock] = [
         (epochs, trainer.max_epochs or 0),
@@ -44,8 +48,9 @@ def _clocks(trainer: Trainer, epochs: float) -> list[Clock]:
     ]
     for timer in timers(trainer):
         elapsed = float(timer.time_elapsed())
+        watch = elapsed, elapsed + timer.time_remaining()
         # The first rank's watch counts, so that all ranks act at the same step.
-        limits.append(trainer.strategy.broadcast((elapsed, elapsed + timer.time_remaining())))
+        limits.append(trainer.strategy.broadcast(watch) if agreed else watch)
     return [(done, length) for done, length in limits if length > 0]
 
 
@@ -81,7 +86,16 @@ def share_of_wait(start: Start, trainer: Trainer) -> float:
 
 def share_of_run(trainer: Trainer, epochs_done: float) -> float:
     """Return how much of the run is over, or 0 if it has no limit. Every rank must call this."""
-    return max((done / length for done, length in _clocks(trainer, epochs_done)), default=0.0)
+    return _furthest(_clocks(trainer, epochs_done))
+
+
+def own_share_of_run(trainer: Trainer, epochs_done: float) -> float:
+    """Return the same by this rank's watch, so that one rank may ask alone."""
+    return _furthest(_clocks(trainer, epochs_done, agreed=False))
+
+
+def _furthest(clocks: list[Clock]) -> float:
+    return max((done / length for done, length in clocks), default=0.0)
 
 
 def steps_per_epoch(trainer: Trainer) -> float:

@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from lightning_tricks.cli.arguments import shipped_configs, take_flag
 from lightning_tricks.cli.errors import raised_in_users_code
+from lightning_tricks.cli.short_help import FULL_HELP, short_help
 
 TRAINER = "trainer_commands"
 # Each command's module, in which a function has its name, and its purpose.
@@ -110,6 +111,12 @@ def main(args: Sequence[str] | None = None) -> None:
         return
     if command not in COMMANDS:
         sys.exit(f"error: {command!r} is not a command. Choose from {', '.join(COMMANDS)}.")
+    module, purpose = COMMANDS[command]
+    if module == TRAINER:
+        if {"-h", "--help"} & set(rest):
+            print(short_help(command, purpose))
+            return
+        rest = ["--help" if arg == FULL_HELP else arg for arg in rest]
     named: list[str] = []
     try:
         _run(command, rest, started, named)

@@ -16,6 +16,7 @@ from lightning_tricks.callbacks import ExactResume, base
 from lightning_tricks.callbacks.finite_weights import FiniteWeights
 from lightning_tricks.core.hardware import preferred_precision
 from lightning_tricks.core.metrics import is_validated
+from lightning_tricks.core.namespaces import has_class
 from lightning_tricks.runs.building import Builder
 from lightning_tricks.runs.checkpoint_io import RunCheckpointIO
 from lightning_tricks.runs.checkpointing import checkpoint_callbacks
@@ -23,6 +24,7 @@ from lightning_tricks.runs.folders import occupied
 from lightning_tricks.runs.outward import parted
 from lightning_tricks.runs.ownership import remember_choices, were_chosen
 from lightning_tricks.runs.resuming import Resumption
+from lightning_tricks.runs.run_bar import RunBar
 from lightning_tricks.runs.run_logger import RunLogger
 from lightning_tricks.runs.run_record import RunRecord
 from lightning_tricks.runs.tracking import as_list, finish_wandb, tied_to_folder
@@ -121,6 +123,10 @@ class Launch:
         options = self.trainer_options(folder)
         callbacks = [*options["callbacks"], *added]
         defaults = [FiniteWeights(), ExactResume()] if folder else [FiniteWeights()]
+        has_bar = any(has_class(callback, "ProgressBar") for callback in callbacks)
+        wants_bar = options["enable_progress_bar"] is not False and not options["barebones"]
+        if self.command == "fit" and wants_bar and not has_bar:
+            callbacks.append(RunBar())
         callbacks += [
             new for new in defaults if not any(isinstance(old, type(new)) for old in callbacks)
         ]
