@@ -14,6 +14,7 @@ from lightning_tricks.cli.arguments import take_flag
 from lightning_tricks.cli.requests import Request, read_request, resumed_after_requeue
 from lightning_tricks.core.metrics import is_validated
 from lightning_tricks.inference.model_files import is_model_file, open_model_file
+from lightning_tricks.reporting.publish import run_folder
 from lightning_tricks.runs import predictions
 from lightning_tricks.runs.launch import Launch
 from lightning_tricks.runs.overrides import refuse_other_average
@@ -76,6 +77,8 @@ def _evaluate(command: str, args: Sequence[str], started: float) -> None:
     if request.checkpoint is None and not starts_from:
         rank_zero_warn("There is no --ckpt_path, so the model's initial weights are scored.")
     with _scoring(request, started) as (launch, trainer):
+        if hasattr(launch.model, "writes_report"):
+            launch.model.writes_report = True  # type: ignore[assignment]
         getattr(trainer, command)(
             launch.model,
             datamodule=launch.data,
@@ -83,6 +86,10 @@ def _evaluate(command: str, args: Sequence[str], started: float) -> None:
             verbose=request.options["verbose"],
             weights_only=True,
         )
+        if trainer.is_global_zero and request.options["verbose"]:
+            report = RunFolder(run_folder(trainer)).report("test" if command == "test" else "val")
+            if report.exists():
+                print(f"Wrote {report}")
 
 
 def validate(args: Sequence[str], started: float) -> None:

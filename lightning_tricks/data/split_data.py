@@ -293,11 +293,14 @@ class SplitData(Described, LightningDataModule):
             text += f"\nAll of them are in {path}."
         rank_zero_warn(f"In {self.root}:\n{text}")
 
-    def _split_facts(self, name: str, decoded: Tensor | list[Tensor] | None) -> SplitFacts:
-        images = self._split(name).images
+    def image_names(self, split: str) -> list[str]:
+        """Return each image's file, or else its number."""
+        images = self._split(split).images
         on_disk = images.ndim == 1
-        names = images.tolist() if on_disk else [f"image {row}" for row in range(len(images))]
-        return SplitFacts(names, self.sample_keys(name), decoded)
+        return images.tolist() if on_disk else [f"image {row}" for row in range(len(images))]
+
+    def _split_facts(self, name: str, decoded: Tensor | list[Tensor] | None) -> SplitFacts:
+        return SplitFacts(self.image_names(name), self.sample_keys(name), decoded)
 
     def setup(self, stage: str) -> None:
         self._stage = stage

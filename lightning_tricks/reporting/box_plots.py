@@ -103,3 +103,12 @@ def plot_precision_recall(curves: Mapping[str, Sequence[float]]) -> Figure:
     ax.set(xlim=(0, 1), ylim=(0, 1.02), xticks=np.linspace(0, 1, 6))
     ax.legend(fontsize="small", frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
     return figure
+
+
+def plot_against_threshold(
+    thresholds: Sequence[float], curves: Mapping[str, Sequence[float]]
+) -> Figure:
+    named = {name: (thresholds, values) for name, values in curves.items()}
+    figure = plot_curves({"": named}, "lowest score that is kept", (7.5, 4.2))
+    figure.axes[0].set(xlim=(0, 1), ylim=(0, 1.02), xticks=np.linspace(0, 1, 11))
+    return figure

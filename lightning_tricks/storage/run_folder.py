@@ -64,6 +64,9 @@ class RunFolder:
     def snapshots(self) -> Path:
         return self.path / SNAPSHOTS
 
+    def report(self, split: str) -> Path:
+        return self.path / f"{split}_report.html"
+
     def is_ours(self) -> bool:
         """Tell whether one of our commands made it. Any project may have a `config.yaml`."""
         return self.config.is_file() and (self.lock.exists() or self.metrics.exists())

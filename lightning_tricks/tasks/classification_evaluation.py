@@ -7,7 +7,9 @@ from torch import Tensor
 from torchmetrics import MeanMetric, Metric
 from torchmetrics.classification import MulticlassCalibrationError, MulticlassConfusionMatrix
 
+from lightning_tricks.analysis.mistakes import Answers
 from lightning_tricks.analysis.scores import CALIBRATION_BINS
+from lightning_tricks.core.ranks import EvaluatedRows
 
 MAX_CONFUSION_CLASSES = 1000
 
@@ -22,15 +24,20 @@ def require_one_label(labels: Tensor) -> None:
 
 
 class ClassificationScores:
-    """The metrics of one pass over one loader. Samples past `length` are ignored."""
+    """The metrics of one pass over one loader. Samples past `length` are ignored.
 
-    def __init__(self, length: int | None) -> None:
+    If there is a place for `answers`, each sample's goes there too.
+    """
+
+    def __init__(self, length: int | None, answers: EvaluatedRows | None = None) -> None:
         self.remaining = length
+        self.answers = answers
         self.means: dict[str, Metric] = {}
         self.confusion: Metric | None = None
 
     def _size_by(self, logits: Tensor) -> None:
         classes = logits.shape[1]
+        self.classes = classes
         self.calibration = MulticlassCalibrationError(
             classes, CALIBRATION_BINS, validate_args=False
         ).to(logits.device)
@@ -46,6 +53,8 @@ class ClassificationScores:
         logits, labels = logits[: self.remaining].float(), labels[: self.remaining]
         if self.remaining is not None:
             self.remaining -= len(labels)
+        if self.answers is not None:
+            self.answers.add(*Answers.of(logits, labels))
         predicted = logits.argmax(1)
         values = {
             "loss": F.cross_entropy(logits, labels, reduction="none"),

@@ -11,12 +11,14 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch import Callback
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_tricks.analysis.mistakes import Answers, is_at_chance
 from lightning_tricks.callbacks.replay import training_batches
+from lightning_tricks.core.ranks import EvaluatedRows
 from lightning_tricks.data import batch_augmentation
 from lightning_tricks.data.batches import Batch
 from lightning_tricks.deploy.exported import Exported
@@ -24,11 +26,14 @@ from lightning_tricks.deploy.fine_tuning import start_classifier_from
 from lightning_tricks.layers import MeanImage
 from lightning_tricks.optim.groups import decay_groups
 from lightning_tricks.reporting import publish_figure
+from lightning_tricks.reporting.page import Section
 from lightning_tricks.reporting.plots import plot_confusion_matrix
 from lightning_tricks.reporting.publish import is_publishing
 from lightning_tricks.tasks.classification_evaluation import ClassificationScores, require_one_label
+from lightning_tricks.tasks.classification_report import single_label_sections
 from lightning_tricks.tasks.exports import classifier_export
 from lightning_tricks.tasks.prediction_writers import Freezing, class_writer
+from lightning_tricks.tasks.scored_images import ScoredImages
 from lightning_tricks.tasks.step_parts import step_part
 from lightning_tricks.tasks.task import KNOWN_NETWORKS, Interval, Task
 
@@ -57,6 +62,15 @@ def first_images(batches: Iterable[Tensor], count: int) -> Tensor:
         if sum(map(len, kept)) >= kept_count(images, count):
             break
     return torch.cat(kept)
+
+
+def _warn_if_at_chance(confusion: Tensor) -> None:
+    if is_at_chance(confusion):
+        rank_zero_warn(
+            f"The run ended at chance: {int(confusion.trace()):,} of {int(confusion.sum()):,} "
+            "validation images are right, which guessing could do. Try a lower learning rate, "
+            "above all for pretrained weights, or a longer run, and check the labels."
+        )
 
 
 class Classifier(Task):
@@ -227,7 +241,8 @@ class Classifier(Task):
         return self(images), {}
 
     def new_collector(self, length: int | None, dataloader_idx: int) -> Any:
-        return ClassificationScores(length)
+        answers = EvaluatedRows(length, self.trainer.world_size) if self.writes_report else None
+        return ClassificationScores(length, answers)
 
     def collect(self, collector: ClassificationScores, batch: Batch) -> None:
         images, labels = batch
@@ -238,6 +253,11 @@ class Classifier(Task):
         if is_main and collector.confusion is not None and not self.trainer.sanity_checking:
             self._confusion = collector.confusion.compute()
         return {f"{split}/{name}": value for name, value in collector.compute().items()}
+
+    def report_sections(self, collector: Any, split: str) -> list[Section]:
+        answers = Answers(*collector.answers.columns())
+        images = ScoredImages.of(self.trainer, split, len(answers.labels))
+        return single_label_sections(answers, self.class_names(collector.classes), images)
 
     def predict_step(
         self, batch: Batch | Tensor, batch_idx: int, dataloader_idx: int = 0
@@ -250,6 +270,8 @@ class Classifier(Task):
             self._draw_confusion("confusion_matrix")
 
     def on_train_end(self) -> None:
+        if self._confusion is not None and is_publishing():
+            _warn_if_at_chance(self._confusion.cpu())
         self._draw_confusion("confusion_matrix")
 
     def on_test_epoch_end(self) -> None:

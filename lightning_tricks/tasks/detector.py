@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from lightning_tricks.analysis import anchors
 from lightning_tricks.analysis.average_precision import AveragePrecision
 from lightning_tricks.callbacks.monitors.learning_curves import REDRAW_SECONDS
+from lightning_tricks.core.ranks import in_dataset_order
 from lightning_tricks.core.transfers import filled
 from lightning_tricks.data.detection.batches import BoxBatch, BoxBatches
 from lightning_tricks.deploy.exported import Exported
@@ -30,11 +31,14 @@ from lightning_tricks.networks import Darknet
 from lightning_tricks.optim.groups import decay_groups
 from lightning_tricks.reporting import publish_figure
 from lightning_tricks.reporting.box_plots import plot_precision_recall
+from lightning_tricks.reporting.page import Section
 from lightning_tricks.reporting.panels import publish_boxes
 from lightning_tricks.reporting.publish import is_publishing
 from lightning_tricks.tasks.detection_evaluation import DetectionScores
+from lightning_tricks.tasks.detection_report import detection_sections
 from lightning_tricks.tasks.exports import detector_export
 from lightning_tricks.tasks.prediction_writers import DetectionWriter, Freezing
+from lightning_tricks.tasks.scored_images import ScoredImages
 from lightning_tricks.tasks.step_parts import step_part
 from lightning_tricks.tasks.task import Interval, Task
 
@@ -223,6 +227,14 @@ class Detector(Task):
         if is_main and not self.trainer.sanity_checking:
             self._latest = collector, result
         return scores
+
+    def report_sections(self, collector: DetectionScores, split: str) -> list[Section]:
+        assert self._latest
+        pairs = in_dataset_order(collector.pairs[: collector.length], collector.ranks)
+        images = ScoredImages.of(self.trainer, split, len(pairs))
+        by_class = self._latest[1].by_class
+        names = self.class_names(max([self.network.num_classes, *(c + 1 for c in by_class)]))
+        return detection_sections(pairs, by_class, names, images, may_choose=split == "val")
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> list[Boxes]:
         """Return detections, in the original pixels where the batch knows them."""

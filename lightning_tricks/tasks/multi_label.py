@@ -10,7 +10,10 @@ from torch import Tensor
 from torchmetrics.functional.classification import binary_average_precision
 
 from lightning_tricks.core.ranks import EvaluatedRows
+from lightning_tricks.reporting.page import Section
+from lightning_tricks.tasks.classification_report import multi_label_sections
 from lightning_tricks.tasks.classifier import Classifier
+from lightning_tricks.tasks.scored_images import ScoredImages
 from lightning_tricks.tasks.step_parts import step_part
 
 
@@ -89,6 +92,11 @@ class MultiLabelClassifier(Classifier):
     def scores_of(self, collector: Any, split: str, is_main: bool) -> dict[str, Any]:
         scores = multi_label_scores(*collector.columns())
         return {f"{split}/{name}": value for name, value in scores.items()}
+
+    def report_sections(self, collector: Any, split: str) -> list[Section]:
+        logits, targets = collector.columns()
+        images = ScoredImages.of(self.trainer, split, len(logits))
+        return multi_label_sections(logits, targets, self.class_names(logits.shape[1]), images)
 
     @property
     def log_probabilities(self) -> NoReturn:

@@ -16,6 +16,7 @@ from lightning_tricks.losses import cross_covariance_penalty
 from lightning_tricks.networks import StyleAutoencoder
 from lightning_tricks.reporting import publish_figure
 from lightning_tricks.reporting.image_plots import plot_image_rows
+from lightning_tricks.reporting.page import Section
 from lightning_tricks.tasks.classifier import Classifier
 from lightning_tricks.tasks.step_parts import step_part
 
@@ -92,6 +93,9 @@ class StyleSeparation(Classifier):
         styles, labels = rows.columns()
         accuracy = linear_accuracy((styles[::2], labels[::2]), (styles[1::2], labels[1::2]))
         return super().scores_of(scores, split, is_main) | {f"{split}/style_accuracy": accuracy}
+
+    def report_sections(self, collector: Any, split: str) -> list[Section]:
+        return super().report_sections(collector[0], split)
 
     @torch.no_grad()
     def on_train_end(self) -> None:
