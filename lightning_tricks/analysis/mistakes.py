@@ -8,6 +8,8 @@ from torch import Tensor
 
 #: A label is doubted only for a class that is likelier than all others together.
 LEAST_CONFIDENCE = 0.5
+#: A weak model is often sure and wrong, so that class must mostly be right where it is predicted.
+LEAST_PRECISION = 0.8
 CHANCE_LEVEL = 0.05
 
 
@@ -42,6 +44,8 @@ def mistakes(answers: Answers) -> tuple[Tensor, Tensor]:
     classes = int(max(labels.max(), predicted.max())) + 1
     usual = labels.bincount(of_label.exp(), classes) / labels.bincount(minlength=classes)
     is_sure = of_predicted.exp() >= usual[predicted].clamp(min=LEAST_CONFIDENCE)
+    hits = predicted[predicted == labels].bincount(minlength=classes)
+    is_sure &= (hits / predicted.bincount(minlength=classes))[predicted] >= LEAST_PRECISION
     rows = of_label.argsort(stable=True)
     rows = rows[labels[rows] != predicted[rows]]
     return rows[is_sure[rows]], rows[~is_sure[rows]]

@@ -26,7 +26,7 @@ body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff;
   max-width: 1100px; margin: 2em auto; padding: 0 1em; overflow-wrap: anywhere }
 h2 { margin: 1.8em 0 .3em }
 p { color: #555; margin: .3em 0 .8em }
-.table { max-height: 32em; overflow: auto }
+.table { max-height: 42em; width: fit-content; max-width: 100%; overflow: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .25em .9em; border-bottom: 1px solid #ddd; text-align: left }
 th { position: sticky; top: 0; background: #f4f4f4; white-space: nowrap }

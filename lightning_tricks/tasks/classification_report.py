@@ -41,8 +41,8 @@ def single_label_sections(
         _confusions(answers, names, present),
         gallery(
             "Likely wrong labels",
-            "The model is as sure of another class as it usually is of that class's own images. "
-            "Check them by eye: a weak model is often sure and wrong.",
+            "The model is sure of another class, and is mostly right about that class. "
+            "Check them by eye.",
             doubted,
         ),
         gallery("Worst mistakes", "The other mistakes, by how unlikely their label seems.", others),

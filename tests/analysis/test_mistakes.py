@@ -18,6 +18,14 @@ def test_swapped_labels_are_doubted_and_hard_images_are_not():
     assert others.tolist() == [204, 201]
 
 
+def test_a_weak_model_doubts_no_label_however_sure_it_is():
+    labels = torch.arange(300) % 3
+    logits = 10 * (F.one_hot(labels) + torch.randn(300, 3))
+    doubted, others = mistakes(Answers.of(logits, labels))
+    assert len(doubted) == 0
+    assert len(others) == (logits.argmax(1) != labels).sum()
+
+
 @pytest.mark.parametrize(
     ("confusion", "expected"),
     [

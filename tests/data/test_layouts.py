@@ -11,6 +11,7 @@ from scipy.io import savemat
 
 from lightning_tricks.data import ImageData
 from lightning_tricks.reporting.publish import save_figure
+from tests.helpers import write_images
 
 pytestmark = pytest.mark.filterwarnings("ignore:In .*:UserWarning")
 PETS = {"c1": "cat", "c2": "cat", "d1": "dog", "d2": "dog"}
@@ -476,3 +477,12 @@ def test_held_out_images_beyond_the_levels_are_named():
         data.setup("fit")
     with pytest.warns(UserWarning, match="clipped"):
         data.unlabelled_dataloader("set/val/b")
+
+
+def test_a_file_that_says_more_than_the_class_folders_is_named(tmp_path):
+    write_images(tmp_path, {"a": 4, "b": 4})
+    rows = [f"{c}/{i}.png,{i % 2},{int(c == 'a')}" for c in "ab" for i in range(4)]
+    (tmp_path / "labels.csv").write_text("\n".join(["file,odd,red", *rows]))
+    data = ImageData(tmp_path)
+    assert data.class_names == ["a", "b"]
+    assert "labels.csv, which says more" in data.report.text()

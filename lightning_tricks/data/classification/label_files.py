@@ -247,6 +247,8 @@ class LabelFiles:
             groupings.append(list(zip(*groupings, strict=True)))  # type: ignore[arg-type]
             if columns and not any(are_synonyms(folders, own) for own in groupings):
                 raise _doubt(table, "groups the images otherwise than their folders do")
+            if len(columns) > 1 and not are_synonyms(folders, groupings[-1]):
+                self.report.add(NOT_READ, f"{table.path}, which says more than the class folders")
             if columns or file.split:
                 labelling = table
                 listed.update(str(images[n]) for n in rows)
