@@ -1,6 +1,6 @@
 """Adversarial training of any class-conditional generator and discriminator."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_tricks.analysis.extractors import RANDOM, load_extractor, metric_name
 from lightning_tricks.analysis.generator_scores import GeneratorScores
+from lightning_tricks.analysis.sample_quality import NEIGHBOURS
 from lightning_tricks.analysis.sampling import Sampler, check_truncation, seeded_noise
 from lightning_tricks.callbacks import EMA, SampleGrid
 from lightning_tricks.callbacks.averaging.serving import averagers
@@ -158,6 +159,16 @@ class GAN(Task):
         on_gpus = self.trainer.world_size > 1 and self.trainer.strategy.root_device.type == "cuda"
         if stage == "fit" and on_gpus:
             self._plain_norms |= synchronize_norms(self.generator)
+
+    def on_train_start(self) -> None:
+        """Refuse now what the first validation would, which may come after hours."""
+        is_scored = self.trainer.enable_validation and not self.trainer.fast_dev_run  # type: ignore[attr-defined]
+        dataset = getattr(self.trainer.val_dataloaders, "dataset", None)
+        if is_scored and isinstance(dataset, Sized) and len(dataset) <= NEIGHBOURS:
+            raise ValueError(
+                f"Scoring needs more than {NEIGHBOURS} validation images, but there are "
+                f"{len(dataset)}. Raise the data's val_fraction, or set it to 0 for no scores."
+            )
 
     def teardown(self, stage: str) -> None:
         self._scores = {}

@@ -11,13 +11,15 @@ import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock
 from safetensors.torch import load_file, save_file
 from torch.utils.data import DataLoader
 
 import lightning_tricks
 from lightning_tricks.callbacks import EMA, SWA, FastGeometricEnsemble
-from lightning_tricks.experiments.engine import jumping, pools
+from lightning_tricks.experiments.engine import in_script, jumping, pools
 from lightning_tricks.experiments.engine.digests import digest
+from lightning_tricks.experiments.engine.record import Record
 from tests.experiments.projects import SEEN, Regressor, fit, train
 from tests.helpers import REPOSITORY
 
@@ -237,3 +239,28 @@ def test_options_reach_sbatch_and_its_refusal_is_shown(monkeypatch):
     lines = Path("sent.sh").read_text().splitlines()
     assert {"#SBATCH --partition=gpu", "#SBATCH --gpus-per-node=1"} < set(lines)
     assert not any("--time" in line for line in lines)
+
+
+def test_a_script_stops_once_its_study_is_gone(monkeypatch):
+    monkeypatch.setattr(in_script, "SECONDS_BETWEEN_LOOKS", 0)
+
+    def run():
+        reporter = in_script.Reporter(Path(in_script.REPORT), Record())
+        return fit(Regressor(), [reporter], max_epochs=1)
+
+    with FileLock(in_script.ALIVE):
+        assert run().global_step == 3
+    with pytest.raises(SystemExit, match="was killed"):
+        run()
+
+
+def test_a_variants_settings_leave_an_omegaconf_config_as_it_was():
+    config = pytest.importorskip("omegaconf").OmegaConf.create({"model": {"lr": 0.05}})
+
+    def configured(seed, callbacks, **settings):
+        config.model.update(settings)
+        return {"loss": config.model.lr + seed}
+
+    study = ablate(configured, {"slow": {"lr": 0.01}})
+    assert values(study) == [pytest.approx([0.05, 1.05]), pytest.approx([0.01, 1.01])]
+    assert config.model.lr == 0.05
