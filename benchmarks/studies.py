@@ -18,6 +18,7 @@ SEEDS = 8
 
 def train(seed: int, callbacks: list[Any], **settings: Any) -> None:
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    quiet["enable_model_summary"] = False
     trainer = Trainer(accelerator="cpu", max_epochs=60, callbacks=callbacks, **quiet)
     trainer.fit(Regressor(**settings), Diabetes())
 
