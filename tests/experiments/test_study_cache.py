@@ -264,3 +264,26 @@ def test_a_variants_settings_leave_an_omegaconf_config_as_it_was():
     study = ablate(configured, {"slow": {"lr": 0.01}})
     assert values(study) == [pytest.approx([0.05, 1.05]), pytest.approx([0.01, 1.01])]
     assert config.model.lr == 0.05
+
+
+def test_a_separator_in_the_code_makes_no_disk_its_data(monkeypatch, tmp_path_factory):
+    unrelated = tmp_path_factory.mktemp("home") / "other.csv"
+    unrelated.write_text("1")
+    monkeypatch.setenv("HOME", str(unrelated.parent))
+    Path("wordy.py").write_text('MARKS = "//", "~", "../..", "scores.csv"')
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.setitem(sys.modules, "wordy", None)
+    del sys.modules["wordy"]
+    importlib.import_module("wordy")
+    walked = []
+    walk = os.walk
+    monkeypatch.setattr(os, "walk", lambda top, **kw: walked.append(str(top)) or walk(top, **kw))
+    mark = "~"
+
+    def scored(seed, callbacks, x=0):
+        return {"loss": len(mark) + torch.rand(())}
+
+    ablate(scored)
+    unrelated.write_text("22")
+    assert ablate(scored).trainings == 0
+    assert "//" not in walked

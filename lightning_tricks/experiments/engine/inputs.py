@@ -32,6 +32,8 @@ READ_NATIVELY = re.compile(
 )
 #: A quoted text, or the value of a key in YAML.
 MAYBE_PATH = re.compile(r"""(?:["']|: )([\w.~/\\:-]+)""")
+#: Code is full of `//`, `~` and `..`, which lead to whole disks and name no data.
+HAS_NAME = re.compile(r"\w")
 NAMING_DATA = ".py", ".yaml", ".yml", ".toml"
 #: The process began no later than this.
 _STARTED_BY = time.time() - time.process_time()
@@ -170,7 +172,8 @@ class Opened:
         if not is_own_process:
             sources |= {*loaded_code(), getattr(sys.modules["__main__"], "__file__", None) or ""}
         data |= _below(named, busy)
-        data |= set(filter(_is_read_natively, _below([*hints, *_named_in(sources)], busy)))
+        hinted = [*filter(HAS_NAME.search, hints), *_named_in(sources)]
+        data |= set(filter(_is_read_natively, _below(hinted, busy)))
         self.code = noted[watcher.CODE]
         self.is_own_process = is_own_process
         self.data = {
@@ -207,7 +210,8 @@ def _named_in(sources: Iterable[str]) -> Iterable[str]:
         if source.endswith(NAMING_DATA) and not is_installed(source):
             with suppress(OSError):
                 text = Path(source).read_text(encoding="utf-8", errors="replace")
-                for name in MAYBE_PATH.findall(text) if READ_NATIVELY.search(text) else ():
+                names = MAYBE_PATH.findall(text) if READ_NATIVELY.search(text) else []
+                for name in filter(HAS_NAME.search, names):
                     yield name
                     yield str(Path(source).parent / name)
 
@@ -223,7 +227,7 @@ def _below(named: Iterable[str], busy: set[str]) -> set[str]:
     for text in set(named):
         with suppress(OSError, RuntimeError, ValueError):
             path = Path(os.path.abspath(Path(text).expanduser()))  # noqa: PTH100
-            if SYSTEM.search(f"{path}/"):
+            if SYSTEM.search(f"{path}/") or path == path.parent:
                 continue
             if path.is_file():
                 found.add(str(path))
