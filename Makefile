@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-OLDEST_PYTHON ?= python3.10
+PINNED_PYTHON = python$(shell cat .python-version)
+VENV_PYTHON ?= $(or $(shell command -v $(PINNED_PYTHON)),$(PYTHON))
+OLDEST_PYTHON ?= $(PINNED_PYTHON)
 OLDEST ?= .venv-oldest
 
 # To get the newest torchvision, pip would replace a torch that is there. This names it as it is.
@@ -8,7 +10,7 @@ installed_torch = $$($(1) -m pip list --format=freeze | grep -E '^torch(vision)?
 
 .PHONY: demo install test lint test-oldest gpu-check
 
-demo: .venv/installed
+demo: .venv/bin/lightning-tricks
 	$(BIN)/lightning-tricks fit --config nf_resnet/digits
 
 install:
@@ -29,8 +31,13 @@ test-oldest: $(OLDEST)/installed
 gpu-check: .venv/installed
 	$(BIN)/python -m benchmarks.gpu_check $(OPTIONS)
 
-.venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
+.venv/pyvenv.cfg:
+	$(VENV_PYTHON) -m venv .venv
+
+.venv/bin/lightning-tricks: pyproject.toml | .venv/pyvenv.cfg
+	$(BIN)/pip install --editable . $(call installed_torch,$(BIN)/python)
+
+.venv/installed: pyproject.toml | .venv/pyvenv.cfg
 	$(BIN)/pip install --editable ".[dev]" $(call installed_torch,$(BIN)/python)
 	touch $@
 

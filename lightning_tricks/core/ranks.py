@@ -1,16 +1,14 @@
 """Joining what each process has seen. Every one of `ranks` processes must make the same call."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-Item = TypeVar("Item")
 
-
-def from_all_ranks(own: Item, ranks: int) -> list[Item]:
+def from_all_ranks[Item](own: Item, ranks: int) -> list[Item]:
     values: list[Any] = [own] * ranks
     if ranks > 1:
         dist.all_gather_object(values, own)
@@ -22,7 +20,7 @@ def _dataset_order(shards: Sequence[Any]) -> Tensor:
     return torch.cat([torch.arange(len(shard)) for shard in shards]).argsort(stable=True)
 
 
-def in_dataset_order(own: Sequence[Item], ranks: int) -> list[Item]:
+def in_dataset_order[Item](own: Sequence[Item], ranks: int) -> list[Item]:
     shards = from_all_ranks(own, ranks)
     joined = [item for shard in shards for item in shard]
     return [joined[index] for index in _dataset_order(shards).tolist()]

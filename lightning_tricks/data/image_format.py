@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -23,9 +23,6 @@ from lightning_tricks.data.limits import check_batch_pixels
 MAX_DEFAULT_SIDE = 224
 MEASURED_IMAGES = 512
 CLIPPED = f"Mostly clipped by `levels`, of up to {MEASURED_IMAGES} images that were looked at"
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -82,7 +79,9 @@ def read_format(state: Mapping[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def of_readable(read: Callable[[Item], Result], images: Iterable[Item]) -> Iterator[Result]:
+def of_readable[Item, Result](
+    read: Callable[[Item], Result], images: Iterable[Item]
+) -> Iterator[Result]:
     """Pass over unreadable images, which loading names, unless there are no others."""
     failure = None
     found = False
@@ -103,7 +102,7 @@ def measure_levels(files: Sequence[str] | np.ndarray) -> Levels | None:
     return levels_of(LabelledImages(np.asarray(files), np.zeros(len(files), np.int64), []))
 
 
-def _of_each(read: Callable[[Any], Result], split: LabelledImages) -> Iterator[Result]:
+def _of_each[Result](read: Callable[[Any], Result], split: LabelledImages) -> Iterator[Result]:
     return of_readable(lambda row: read(split.file(row)), range(len(split)))
 
 

@@ -1,12 +1,11 @@
 """What a run remembers of its split, and what follows from that for today's images."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from typing_extensions import Self
 
 from lightning_tricks.data.identities import Identities, Keys, Mask
 from lightning_tricks.data.sides import SPARE, TRAIN, VAL, Sides, SplitSettings

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from numpy.typing import NDArray
-from typing_extensions import Self
 
 from lightning_tricks.data.division import Division
 from lightning_tricks.data.identities import Identities

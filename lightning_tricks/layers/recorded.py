@@ -1,10 +1,9 @@
 """Modules that remember how they were built, so that a checkpoint can build them again."""
 
 import inspect
-from typing import Any
+from typing import Any, Self
 
 from torch import nn
-from typing_extensions import Self
 
 
 class _Arguments(dict[str, Any]):

@@ -3,11 +3,10 @@
 import copy
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from typing_extensions import Self
 
 from lightning_tricks.optim.ensembling import (
     class_log_probabilities,

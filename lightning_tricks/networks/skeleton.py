@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 from torch import Tensor, nn
 
@@ -12,7 +12,6 @@ from lightning_tricks.layers.recorded import RecordedModule
 
 Stem = Literal["imagenet", "small", "patch"]
 Branch = Literal["bottleneck", "basic"]
-T = TypeVar("T")
 
 STAGE_DEPTHS = {
     50: (3, 4, 6, 3),
@@ -38,7 +37,7 @@ class BlockPlan(NamedTuple):
     drop_rate: float
 
 
-def lookup(name: str, key: object, table: dict[int, T] | dict[str, T]) -> T:
+def lookup[T](name: str, key: object, table: dict[int, T] | dict[str, T]) -> T:
     """Return `table[key]`, or name the argument and its choices."""
     for choice, value in table.items():
         if choice == key:

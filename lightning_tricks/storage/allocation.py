@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +11,6 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.overrides import TorchFunctionMode
 
 from lightning_tricks.core.names import plain_name
-
-Built = TypeVar("Built")
 
 # Weights that are stored in half precision are built in full, and initialisation makes copies.
 BYTES_PER_STORED_BYTE, SPARE_BYTES = 6, 2**27
@@ -57,7 +55,9 @@ def _broadcast_values(args: Any) -> int:
     return math.prod(max(along, default=1) for along in sides)
 
 
-def build_within(build: Callable[[], Built], stored_bytes: float, stored_tensors: int) -> Built:
+def build_within[Built](
+    build: Callable[[], Built], stored_bytes: float, stored_tensors: int
+) -> Built:
     """Call `build`, and raise `TooLargeError` before it takes far more than was stored."""
     modules_left = MODULES_PER_TENSOR * stored_tensors + SPARE_MODULES
 

@@ -1,9 +1,7 @@
 """A module or DataModule that its checkpoints describe, and that is rebuilt from them safely."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
-
-from typing_extensions import Self
+from typing import Any, Self
 
 from lightning_tricks.storage.checkpoints import Checkpoint
 from lightning_tricks.storage.signatures import NO_DEFAULT, arguments_of

@@ -7,7 +7,7 @@ Nothing is wrapped or replaced in the module, whose `state_dict` and copies stay
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from lightning.pytorch import LightningModule
@@ -16,14 +16,12 @@ from torch import Tensor, nn
 
 from lightning_tricks.core.pooling import SafePooling
 
-Method = TypeVar("Method", bound=Callable[..., Any])
-
 # Their hooks, such as that of `weight_norm`, are a lasting part of a network.
 LIBRARIES = ("torch.", "timm.", "torchvision.")
 HOOKED_CALLS_BEFORE_WARNING = 50
 
 
-def step_part(method: Method) -> Method:
+def step_part[Method: Callable[..., Any]](method: Method) -> Method:
     """Mark a task's method as one that takes and returns tensors, and has no other effect."""
 
     @wraps(method)

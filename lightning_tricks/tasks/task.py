@@ -1,7 +1,7 @@
 """What the tasks share: rebuilding from a checkpoint, scheduling and logging."""
 
 from collections.abc import Collection
-from typing import IO, Any, Literal
+from typing import IO, Any, Literal, Self
 
 import torch
 from lightning.pytorch import Callback
@@ -11,7 +11,6 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
-from typing_extensions import Self
 
 from lightning_tricks.callbacks import ExactResume, LearningCurves
 from lightning_tricks.callbacks.checkpoint_editing import describe_weights

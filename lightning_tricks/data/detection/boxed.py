@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from typing_extensions import Self
 
 from lightning_tricks.data.detection.coco_classes import spelt_as
 from lightning_tricks.data.labelled import label_mapping

@@ -1,9 +1,7 @@
 """What a checkpoint keeps of a detector's data, beside its split."""
 
 from dataclasses import dataclass
-from typing import Any, get_args
-
-from typing_extensions import Self
+from typing import Any, Self, get_args
 
 from lightning_tricks.data.detection.canvas import Resize
 from lightning_tricks.data.labelled import read_class_names
