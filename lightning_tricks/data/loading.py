@@ -1,5 +1,7 @@
 """A loader whose workers persist and send bytes, which become a batch on the model's device."""
 
+import multiprocessing
+import sys
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +34,16 @@ class Stages:
 
     def __call__(self, fetched: Any) -> Any:
         return self.on_device(self.in_worker(fetched))
+
+
+def start_method(workers: int) -> str | None:
+    """Return how our loaders start their workers, or None for the process's own way.
+
+    Python's default on Linux, forkserver, runs the user's script again in each worker, imports
+    torch there, and copies the images that are held in memory.
+    """
+    is_default = multiprocessing.get_start_method(allow_none=True) in (None, "forkserver")
+    return "fork" if workers and is_default and sys.platform == "linux" else None
 
 
 def unchanged(batch: Any) -> Any:

@@ -20,7 +20,7 @@ from lightning_tricks.data.division import Division, Part
 from lightning_tricks.data.facts import SplitFacts
 from lightning_tricks.data.identities import Identities, Keys
 from lightning_tricks.data.listing import Listing
-from lightning_tricks.data.loading import StagedLoader, Stages, unchanged
+from lightning_tricks.data.loading import StagedLoader, Stages, start_method, unchanged
 from lightning_tricks.data.report import UNREADABLE, Report
 from lightning_tricks.data.resumable import ResumableLoader
 from lightning_tricks.data.sides import Sides, SplitSettings
@@ -393,6 +393,7 @@ class SplitData(Described, LightningDataModule):
             drop_last=train and share > self.batch_size,
             num_workers=workers,
             persistent_workers=workers > 0,
+            multiprocessing_context=start_method(workers),
             collate_fn=Stages(finish, on_device, device),
             pin_memory=self._device().type == "cuda",
         )

@@ -1,4 +1,5 @@
 import os
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -14,7 +15,7 @@ from lightning_tricks.data import ImageData, ResumableLoader, sources
 from lightning_tricks.tasks import Classifier
 from tests.callbacks import toys
 from tests.data import two_ranks
-from tests.helpers import make_trainer, run_on_two_ranks, write_images
+from tests.helpers import make_trainer, run_on_two_ranks, run_python, write_images
 
 
 class Draws(Dataset):
@@ -87,6 +88,19 @@ def test_workers_send_bytes_under_each_start_method(tmp_path, method):
     # Whoever remakes a loader from its `collate_fn` gets whole batches too.
     plain = DataLoader(loader.dataset, 4, collate_fn=loader.collate_fn)
     torch.testing.assert_close(batches, list(plain))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Workers are spawned.")
+def test_a_script_with_a_lambda_and_no_main_guard_runs_once(tmp_path):
+    write_images(tmp_path / "set", {"a": 4, "b": 4})
+    (tmp_path / "script.py").write_text(
+        "from lightning_tricks.data import ImageData\n"
+        "steps = [lambda image: image.flip(-1)]\n"
+        "data = ImageData('set', train_transforms=steps, val_fraction=0, num_workers=1)\n"
+        "print('images:', sum(len(labels) for _, labels in data.train_dataloader()))\n"
+    )
+    printed = run_python("script.py")
+    assert [line for line in printed.splitlines() if "images:" in line] == ["images: 8"]
 
 
 def test_a_file_that_was_not_verified_costs_one_image(tmp_path):

@@ -219,6 +219,7 @@ def _by_samples(loader: DataLoader[Any]) -> list[Any]:
             num_workers=loader.num_workers,
             collate_fn=loader.collate_fn,
             worker_init_fn=loader.worker_init_fn,
+            multiprocessing_context=loader.multiprocessing_context,
         )
         for fold in range(count)
     ]
