@@ -1,7 +1,6 @@
 """Finding the network and its input in anybody's module and batch."""
 
 import copy
-import inspect
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -19,6 +18,7 @@ from lightning_tricks.core.names import select_modules
 from lightning_tricks.core.preserve import (
     preserved_buffers_and_modes,
 )
+from lightning_tricks.core.signature import signature
 
 
 def chosen_network(pl_module: LightningModule, name: str | None = None) -> nn.Module:
@@ -38,7 +38,7 @@ def _has_forward(network: nn.Module) -> bool:
 
 def _takes_one_tensor(network: nn.Module) -> bool:
     try:
-        inspect.signature(network.forward).bind(None)
+        signature(network.forward).bind(None)
     except TypeError:
         return False
     return _has_forward(network)
@@ -90,7 +90,7 @@ def dry_run(trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
     def leave(*args: Any, **kwargs: Any) -> None:
         raise _ForwardDoneError
 
-    takes_index = len(inspect.signature(pl_module.training_step).parameters) > 1
+    takes_index = len(signature(pl_module.training_step).parameters) > 1
     with ExitStack() as undo:
         undo.enter_context(preserved_buffers_and_modes(pl_module))
         undo.enter_context(without_traces(trainer, pl_module, leave))

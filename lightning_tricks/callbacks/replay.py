@@ -23,6 +23,7 @@ from lightning_tricks.callbacks.disarming import (
     without_traces,
 )
 from lightning_tricks.core.preserve import preserved_rng, seed_generators
+from lightning_tricks.core.signature import signature
 
 # A loader without a length may never end.
 UNSIZED_BATCHES = 1000
@@ -34,7 +35,7 @@ class _StepDoneError(BaseException):
 
 def needs_one_iterator(step: Callable[..., Any], loaders: Any) -> bool:
     """Tell whether a step or its data rule out a second pass."""
-    takes_iterator = "dataloader_iter" in inspect.signature(step).parameters
+    takes_iterator = "dataloader_iter" in signature(step).parameters
     return takes_iterator or any(map(inspect.isgenerator, CombinedLoader(loaders).flattened))
 
 
@@ -61,7 +62,7 @@ def replay_training(
             raise _StepDoneError
 
     loader = training_loader(trainer)
-    takes_index = len(inspect.signature(pl_module.training_step).parameters) > 1
+    takes_index = len(signature(pl_module.training_step).parameters) > 1
     with ExitStack() as undo:
         undo.enter_context(without_traces(trainer, pl_module, disarmed))
         undo.enter_context(undisturbed(loader.flattened))

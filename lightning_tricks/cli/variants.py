@@ -1,7 +1,6 @@
 """Reading the text of a `--variant`."""
 
 import ast
-import inspect
 import json
 import re
 from importlib import import_module
@@ -13,6 +12,7 @@ import yaml
 from lightning_tricks.cli.arguments import SHIPPED, config_path, shipped_configs
 from lightning_tricks.cli.config_parser import ConfigParser
 from lightning_tricks.cli.process import users_names
+from lightning_tricks.core.signature import signature
 from lightning_tricks.experiments.engine.script import ScriptSubject, split_command
 from lightning_tricks.experiments.engine.subject import Variant
 
@@ -74,9 +74,7 @@ def _described(call: str) -> dict[str, Any]:
         node: Any = ast.parse(call, mode="eval").body
         positional = map(ast.literal_eval, node.args)
         named = {keyword.arg: ast.literal_eval(keyword.value) for keyword in node.keywords}
-        bound = inspect.signature(getattr(import_module(module), attribute)).bind(
-            *positional, **named
-        )
+        bound = signature(getattr(import_module(module), attribute)).bind(*positional, **named)
     except (AttributeError, ImportError, SyntaxError, TypeError, ValueError) as error:
         raise ValueError(
             f"Cannot read {call!r} as a callback with plain arguments: {error}"

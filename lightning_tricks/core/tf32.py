@@ -11,15 +11,11 @@ import torch
 def without_tf32() -> Iterator[None]:
     """Compute fp32 convolutions and matrix products in full precision."""
     backends: Any = torch.backends
-    # Since torch 2.9, the older flags cannot be read once a user has set the newer ones.
-    if hasattr(backends.cudnn, "conv"):
-        owners = [backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul]
-        changes: Any = [(o, "fp32_precision", "ieee") for o in owners if o.fp32_precision == "tf32"]
-    else:
-        owners = [backends.cudnn, backends.cuda.matmul]
-        changes = [(owner, "allow_tf32", False) for owner in owners if owner.allow_tf32]
+    # `allow_tf32` cannot be read once a user has set `fp32_precision`.
+    owners = backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul
+    rounding = [owner for owner in owners if owner.fp32_precision == "tf32"]
     with ExitStack() as undo:
-        for owner, flag, value in changes:
-            undo.callback(setattr, owner, flag, getattr(owner, flag))
-            setattr(owner, flag, value)
+        for owner in rounding:
+            undo.callback(setattr, owner, "fp32_precision", "tf32")
+            owner.fp32_precision = "ieee"
         yield

@@ -1,6 +1,5 @@
 """Writing ONNX, and checking it against ONNX Runtime."""
 
-import inspect
 import logging
 import os
 import warnings
@@ -9,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_tricks.core.preserve import preserved_buffers_and_modes
+from lightning_tricks.core.signature import signature
 from lightning_tricks.core.tf32 import without_tf32
 from lightning_tricks.deploy.folding import fold
 from lightning_tricks.layers import BoxCoding
@@ -54,35 +52,12 @@ class ByKeyword(nn.Module):
         return self.network(**dict(zip(self.names, inputs, strict=True)))
 
 
-class _NormsAsProducts(TorchFunctionMode):
-    """Writes the BatchNorm that folding left as a product and a sum.
-
-    torch 2.6 cannot export the operator itself. ONNX Runtime fuses either into a convolution.
-    """
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if function is not F.batch_norm or kwargs["training"]:
-            return function(*args, **kwargs)
-        features, mean, variance = args
-        scale = (variance + kwargs["eps"]).rsqrt()
-        if kwargs["weight"] is not None:
-            scale = scale * kwargs["weight"]
-        shift = -mean * scale
-        if kwargs["bias"] is not None:
-            shift = shift + kwargs["bias"]
-        by_channel = (-1, *[1] * (features.ndim - 2))
-        return features * scale.view(by_channel) + shift.view(by_channel)
-
-
 def _with_enough_rows(example: Tensor) -> Tensor:
     return example[torch.arange(max(EXAMPLES, len(example))) % len(example)]
 
 
 def _takes_any_number(network: nn.Module) -> bool:
-    first = next(iter(inspect.signature(network.forward).parameters.values()))
+    first = next(iter(signature(network.forward).parameters.values()))
     return first.kind is first.VAR_POSITIONAL
 
 
@@ -126,7 +101,7 @@ def save_onnx(
     if _takes_any_number(network):
         free_batch = [tuple(free_batch)]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(), _NormsAsProducts():
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         program = torch.onnx.export(
             folded,

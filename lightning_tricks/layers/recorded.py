@@ -5,6 +5,8 @@ from typing import Any, Self
 
 from torch import nn
 
+from lightning_tricks.core.signature import signature
+
 
 class _Arguments(dict[str, Any]):
     def __deepcopy__(self, memo: Any) -> "_Arguments":
@@ -19,7 +21,7 @@ class RecordedModule(nn.Module):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         network = super().__new__(cls)
-        arguments = inspect.signature(cls.__init__).bind_partial(network, *args, **kwargs)
+        arguments = signature(cls.__init__).bind_partial(network, *args, **kwargs)
         # With the defaults stored, a later change to one cannot alter a saved network.
         arguments.apply_defaults()
         network.init_args = _Arguments()

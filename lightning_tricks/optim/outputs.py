@@ -1,12 +1,13 @@
 """Calling any network on any batch, and joining outputs of any structure."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from lightning_tricks.core.signature import signature
 
 #: Calls a network on a batch, in place of `call_on_batch`.
 Call = Callable[[Any, Any], Any]
@@ -18,7 +19,7 @@ def call_on_batch(network: nn.Module, batch: Any) -> Any:
     A dict gives the arguments that `forward` names, or goes in whole if it lacks a required one.
     A tuple or list such as (inputs, labels) gives as many items as `forward` requires.
     """
-    parameters = inspect.signature(getattr(network, "_orig_mod", network).forward).parameters
+    parameters = signature(getattr(network, "_orig_mod", network).forward).parameters
     named = [p for p in parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     required = [p.name for p in named if p.default is p.empty]
     if isinstance(batch, tuple | list):

@@ -1,7 +1,6 @@
 """From a model with its weights in place to the files that others can load."""
 
 import copy
-import inspect
 import json
 import tempfile
 from contextlib import closing
@@ -14,6 +13,7 @@ import lightning
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
+from lightning_tricks.core.signature import signature
 from lightning_tricks.deploy.exported import Exported
 from lightning_tricks.deploy.onnx_files import ByKeyword, save_onnx
 from lightning_tricks.runs.ensembling import Joined, returns_logits
@@ -129,7 +129,7 @@ class Export:
 
     def offer(self, options: dict[str, Any]) -> Exported:
         member: Any = getattr(self.model, "exported", None)
-        taken = inspect.signature(member).parameters if member else {}
+        taken = signature(member).parameters if member else {}
         if odd := [name for name in options if name not in taken]:
             raise ValueError(f"--{odd[0]} has no meaning for a {type(self.model).__name__}.")
         if member:
@@ -162,7 +162,7 @@ def _example_inputs(model: LightningModule) -> dict[str, Tensor]:
     if example is None or isinstance(example, dict):
         return dict(example or {})
     tensors = example if isinstance(example, tuple) else (example,)
-    names = list(inspect.signature(model.forward).parameters)
+    names = list(signature(model.forward).parameters)
     if len(names) < len(tensors):
         names = [f"input_{index}" for index in range(len(tensors))]
     return dict(zip(names, tensors, strict=False))

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
+from lightning_tricks.core.signature import signature
+
 NO_DEFAULT: Any = object()
 VARIADIC = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
 
@@ -35,7 +37,7 @@ def _arguments_of(target: Any) -> dict[str, Argument]:
         if inspect.isfunction(constructor := vars(base).get("__init__")):
             own = list(_declared(constructor).items())[1:]
             found |= {name: argument for name, argument in own if name not in found}
-            kinds = [item.kind for item in inspect.signature(constructor).parameters.values()]
+            kinds = [item.kind for item in signature(constructor).parameters.values()]
             if inspect.Parameter.VAR_KEYWORD not in kinds:
                 break
     return found
@@ -48,7 +50,7 @@ def _declared(function: Callable[..., Any]) -> dict[str, Argument]:
             NO_DEFAULT if parameter.default is parameter.empty else parameter.default,
             function.__module__,
         )
-        for name, parameter in inspect.signature(function).parameters.items()
+        for name, parameter in signature(function).parameters.items()
         if parameter.kind not in VARIADIC
     }
 
@@ -56,8 +58,12 @@ def _declared(function: Callable[..., Any]) -> dict[str, Argument]:
 def hint(function: Any, name: str) -> Any:
     """Return one annotation of a function, or `Any` if it names what is not imported."""
     function = inspect.unwrap(function)
-    annotations = getattr(function, "__annotations__", {})
-    if name not in annotations:
+    if not hasattr(function, "__globals__"):
+        return Any
+    declared = signature(function)
+    annotations = {key: item.annotation for key, item in declared.parameters.items()}
+    annotations["return"] = declared.return_annotation
+    if annotations.get(name, declared.empty) is declared.empty:
         return Any
     alone = types.SimpleNamespace(__annotations__={name: annotations[name]})
     try:

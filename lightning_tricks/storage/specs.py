@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from lightning_tricks.core.signature import signature
 from lightning_tricks.layers.recorded import RecordedModule
 from lightning_tricks.storage.signatures import NO_DEFAULT, arguments_of
 
@@ -74,7 +75,7 @@ def describe(value: Any) -> Any:
 
 def _arguments(module: RecordedModule) -> dict[str, Any]:
     """An argument that is annotated as a class, not as a factory, is written as its bare path."""
-    parameters = inspect.signature(type(module).__init__).parameters
+    parameters = signature(type(module).__init__).parameters
     return {
         name: import_path(value)
         if isinstance(value, type)
@@ -91,7 +92,7 @@ def given_arguments(cls: type, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     declared = arguments_of(cls)
     # Where a user's subclass passes `**kwargs` on, it may also set some of its base's itself.
     is_ours = constructor.__module__.startswith("lightning_tricks.")
-    own = inspect.signature(constructor).parameters
+    own = signature(constructor).parameters
     defaults = {
         name: argument.default
         for name, argument in declared.items()

@@ -1,6 +1,5 @@
 """One more pass through a module's validation hooks, inside a running fit."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -17,8 +16,9 @@ from torchmetrics import Metric
 
 from lightning_tricks.callbacks.disarming import prepared, undisturbed, without_traces
 from lightning_tricks.core.preserve import preserved_buffers_and_modes, preserved_rng
+from lightning_tricks.core.signature import signature
 
-_LOG = inspect.signature(LightningModule.log)
+_LOG = signature(LightningModule.log)
 
 
 def log_arguments(*args: Any, **kwargs: Any) -> dict[str, Any] | None:
@@ -139,7 +139,7 @@ class ExtraValidation:
 
     def _steps(self, batches: Iterator[Any], numbered: bool) -> None:
         pl_module = self.pl_module
-        takes_index = len(inspect.signature(pl_module.validation_step).parameters) > 1
+        takes_index = len(signature(pl_module.validation_step).parameters) > 1
         # A `for` loop would call `iter` again, which starts a CombinedLoader anew.
         while item := next(batches, None):
             batch, index, loader = item

@@ -1,6 +1,5 @@
 """A study of a plain function."""
 
-import inspect
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
@@ -14,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lightning_tricks.core.namespaces import LIGHTNING_PACKAGES, has_class
 from lightning_tricks.core.preserve import seed_generators
+from lightning_tricks.core.signature import signature
 from lightning_tricks.experiments.engine.digests import Description
 from lightning_tricks.experiments.engine.plan import Plan
 from lightning_tricks.experiments.engine.record import RETURNED, Metrics, Record
@@ -45,7 +45,7 @@ class FunctionSubject(Subject):
 
     def _require_accepted(self, name: str, settings: dict[str, Any]) -> None:
         try:
-            inspect.signature(self.function).bind(0, [], **settings)
+            signature(self.function).bind(0, [], **settings)
         except TypeError as error:
             raise TypeError(
                 f"{name!r} cannot be run as {self.name}(seed, callbacks, **{settings}): {error}"
@@ -55,7 +55,7 @@ class FunctionSubject(Subject):
         return self.function, variant.settings, list(variant.callbacks)
 
     def named_paths(self, variant: Variant) -> list[str]:
-        parameters = inspect.signature(self.function).parameters.values()
+        parameters = signature(self.function).parameters.values()
         return texts_in([variant.settings, [parameter.default for parameter in parameters]])
 
     def path_hints(self) -> list[str]:
