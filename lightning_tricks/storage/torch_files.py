@@ -12,6 +12,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
+from lightning_tricks.storage.early_torch_files import read_early_torch_file
 from lightning_tricks.storage.files import replacing
 from lightning_tricks.storage.paths import may_map
 
@@ -19,6 +20,8 @@ UNREADABLE = (
     AttributeError,
     EOFError,
     LookupError,
+    MemoryError,
+    OverflowError,
     RuntimeError,
     TypeError,
     ValueError,
@@ -73,7 +76,7 @@ def _load(file: IO[bytes], start: int, size: int, mappable: Any) -> Any:
     # Only the format of torch 1.6 and later is an archive, and can be mapped.
     if not zipfile.is_zipfile(file):
         file.seek(start)
-        return torch.load(file, "cpu", weights_only=True)
+        return read_early_torch_file(file, size)
     if sum(entry.file_size for entry in zipfile.ZipFile(file).infolist()) > size:
         raise zipfile.BadZipFile("torch.save compresses nothing")
     file.seek(start)
