@@ -1,4 +1,5 @@
 import logging
+import multiprocessing
 import os
 import shutil
 import sys
@@ -13,6 +14,9 @@ import torch
 
 from lightning_tricks.core.namespaces import LIGHTNING_PACKAGES
 from tests.helpers import REPOSITORY
+
+# Each worker of a plain DataLoader would otherwise spend seconds on these imports.
+multiprocessing.set_forkserver_preload(["lightning_tricks.callbacks", "lightning_tricks.tasks"])
 
 
 @pytest.fixture(autouse=True)
