@@ -1,7 +1,10 @@
 """Every shipped config runs, and every overlay changes what it names and the outcome."""
 
+import json
+import math
 from functools import cache
 from pathlib import Path
+from tempfile import mkdtemp
 
 import pytest
 import torch
@@ -10,7 +13,6 @@ import yaml
 from lightning_tricks import Run
 from lightning_tricks.cli.arguments import config_path, shipped_configs
 from lightning_tricks.cli.runner import ConfigRunner
-from lightning_tricks.experiments.outcomes import run_once
 from tests.helpers import write_images
 from tests.tasks.detectors import write_dataset
 
@@ -57,6 +59,18 @@ def runner(configs, flags):
     )
 
 
+def fitted(fits, config):
+    """Train, and return the run's folder."""
+    folder = Path(mkdtemp(dir=".")).resolve()
+    fits.fit(config, folder, [], None)
+    assert all(map(math.isfinite, scores(folder).values()))
+    return folder
+
+
+def scores(folder):
+    return json.loads((folder / "summary.json").read_bytes())
+
+
 @pytest.mark.parametrize("name", RECIPES)
 def test_every_recipe_takes_two_steps(name):
     flags = (
@@ -65,9 +79,8 @@ def test_every_recipe_takes_two_steps(name):
     fits = runner(
         [name], flags + " --data.batch_size=2" * name.endswith(("t/imagenet", "_imagenet"))
     )
-    outcome, folder = run_once(fits, fits.resolve(), Path("runs").resolve())
-    assert not outcome.diverged
-    assert outcome.value(outcome.monitor[0]) >= 0
+    folder = fitted(fits, fits.resolve())
+    assert any(key.startswith("val/") for key in scores(folder))
     assert Run.open(folder).checkpoint.content["global_step"] == 2
 
 
@@ -92,15 +105,15 @@ def holds(config, overlay):
 
 @cache
 def base_of(*configs):
-    return runner(
-        configs, CLASSIFIER if configs[0] == "nf_resnet/digits" else "--trainer.max_steps=3"
-    )
+    flags = CLASSIFIER if configs[0] == "nf_resnet/digits" else "--trainer.max_steps=3"
+    fits = runner(configs, flags)
+    return fits, fitted(fits, fits.resolve())
 
 
 @pytest.mark.parametrize("name", OVERLAYS)
 def test_every_overlay_sets_what_it_says_and_changes_the_outcome(name):
     text = Path(config_path(name)).read_text("utf-8")
-    fits = base_of(
+    fits, before = base_of(
         *(text.partition("# For: ")[2].partition("\n")[0].split() or ["nf_resnet/digits"])
     )
     plain, changed = fits.resolve(), fits.resolve([f"--config={name}"])
@@ -109,10 +122,7 @@ def test_every_overlay_sets_what_it_says_and_changes_the_outcome(name):
     earlier = plain["trainer"]["callbacks"]
     assert changed["trainer"]["callbacks"][: len(earlier)] == earlier
 
-    (_, before), (outcome, after) = (
-        run_once(fits, c, Path("runs").resolve()) for c in (plain, changed)
-    )
-    assert not outcome.diverged
+    after = fitted(fits, changed)
     old, new = (torch.load(run / "checkpoints/last.ckpt")["state_dict"] for run in (before, after))
     same_weights = old.keys() == new.keys() and all(old[key].equal(new[key]) for key in old)
     if name.endswith("plot_statistics"):
@@ -122,9 +132,6 @@ def test_every_overlay_sets_what_it_says_and_changes_the_outcome(name):
         assert same_weights
     elif name.endswith("test_time_augmentation"):
         assert same_weights
-        assert (
-            outcome.metrics["val/loss"]
-            != run_once(fits, plain, before.parent)[0].metrics["val/loss"]
-        )
+        assert scores(after)["val/loss"] != scores(before)["val/loss"]
     else:
         assert not same_weights
