@@ -45,6 +45,9 @@ class Run:
 
 
 def runs():
+    assert wandb.run is None
+    # W&B's service may still be writing when `finish` returns. This waits for it to end.
+    wandb.teardown()
     return [
         Run(path)
         for path in sorted(Path().rglob("run-*.wandb"), key=lambda p: p.stat().st_mtime_ns)
