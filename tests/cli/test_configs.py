@@ -80,8 +80,9 @@ def test_every_recipe_takes_two_steps(name):
         [name], flags + " --data.batch_size=2" * name.endswith(("t/imagenet", "_imagenet"))
     )
     folder = fitted(fits, fits.resolve())
-    assert any(key.startswith("val/") for key in scores(folder))
-    assert Run.open(folder).checkpoint.content["global_step"] == 2
+    run = Run.open(folder)
+    assert scores(folder)[run.model.monitor] >= 0
+    assert run.checkpoint.content["global_step"] == 2
 
 
 def holds(config, overlay):
