@@ -18,7 +18,7 @@ from lightning_tricks.core.names import select_modules
 from lightning_tricks.core.preserve import (
     preserved_buffers_and_modes,
 )
-from lightning_tricks.core.signature import signature
+from lightning_tricks.core.signature import signature, takes_batch_index
 
 
 def chosen_network(pl_module: LightningModule, name: str | None = None) -> nn.Module:
@@ -90,7 +90,7 @@ def dry_run(trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
     def leave(*args: Any, **kwargs: Any) -> None:
         raise _ForwardDoneError
 
-    takes_index = len(signature(pl_module.training_step).parameters) > 1
+    takes_index = takes_batch_index(pl_module.training_step)
     with ExitStack() as undo:
         undo.enter_context(preserved_buffers_and_modes(pl_module))
         undo.enter_context(without_traces(trainer, pl_module, leave))

@@ -23,7 +23,7 @@ from lightning_tricks.callbacks.disarming import (
     without_traces,
 )
 from lightning_tricks.core.preserve import preserved_rng, seed_generators
-from lightning_tricks.core.signature import signature
+from lightning_tricks.core.signature import signature, takes_batch_index
 
 # A loader without a length may never end.
 UNSIZED_BATCHES = 1000
@@ -62,7 +62,7 @@ def replay_training(
             raise _StepDoneError
 
     loader = training_loader(trainer)
-    takes_index = len(signature(pl_module.training_step).parameters) > 1
+    takes_index = takes_batch_index(pl_module.training_step)
     with ExitStack() as undo:
         undo.enter_context(without_traces(trainer, pl_module, disarmed))
         undo.enter_context(undisturbed(loader.flattened))

@@ -13,3 +13,8 @@ def signature(function: Callable[..., Any]) -> inspect.Signature:
     from annotationlib import Format
 
     return inspect.signature(function, annotation_format=Format.FORWARDREF)
+
+
+def takes_batch_index(step: Callable[..., Any]) -> bool:
+    """Tell whether a module's `training_step` or the like takes more than the batch."""
+    return len(signature(step).parameters) > 1

@@ -24,7 +24,7 @@ from lightning_tricks.storage.signatures import (
     Argument,
     alternatives,
     arguments_of,
-    hint,
+    return_type,
 )
 from lightning_tricks.storage.starting_points import (
     is_starting_point,
@@ -305,7 +305,7 @@ def _products(options: list[Any]) -> list[type]:
         if _is_type(option) or (_is_callable(option) and not _is_protocol(option)):
             results += get_args(option)[-1:]
         elif _is_callable(option):
-            results.append(hint(option.__call__, "return"))
+            results.append(return_type(option.__call__))
     return _classes([kind for result in results for kind in alternatives(result)])
 
 

@@ -46,7 +46,7 @@ def _arguments_of(target: Any) -> dict[str, Argument]:
 def _declared(function: Callable[..., Any]) -> dict[str, Argument]:
     return {
         name: Argument(
-            hint(function, name),
+            _resolved(parameter.annotation, function),
             NO_DEFAULT if parameter.default is parameter.empty else parameter.default,
             function.__module__,
         )
@@ -55,19 +55,17 @@ def _declared(function: Callable[..., Any]) -> dict[str, Argument]:
     }
 
 
-def hint(function: Any, name: str) -> Any:
-    """Return one annotation of a function, or `Any` if it names what is not imported."""
-    function = inspect.unwrap(function)
-    if not hasattr(function, "__globals__"):
+def return_type(function: Callable[..., Any]) -> Any:
+    return _resolved(signature(function).return_annotation, function)
+
+
+def _resolved(annotation: Any, function: Any) -> Any:
+    """Evaluate one annotation of a function. It is `Any` if it names what is not imported."""
+    if annotation is inspect.Parameter.empty:
         return Any
-    declared = signature(function)
-    annotations = {key: item.annotation for key, item in declared.parameters.items()}
-    annotations["return"] = declared.return_annotation
-    if annotations.get(name, declared.empty) is declared.empty:
-        return Any
-    alone = types.SimpleNamespace(__annotations__={name: annotations[name]})
+    alone = types.SimpleNamespace(__annotations__={"value": annotation})
     try:
-        return get_type_hints(alone, vars(typing) | function.__globals__)[name]
+        return get_type_hints(alone, vars(typing) | inspect.unwrap(function).__globals__)["value"]
     except (AttributeError, NameError, SyntaxError, TypeError):
         return Any
 

@@ -16,7 +16,7 @@ from torchmetrics import Metric
 
 from lightning_tricks.callbacks.disarming import prepared, undisturbed, without_traces
 from lightning_tricks.core.preserve import preserved_buffers_and_modes, preserved_rng
-from lightning_tricks.core.signature import signature
+from lightning_tricks.core.signature import signature, takes_batch_index
 
 _LOG = signature(LightningModule.log)
 
@@ -139,7 +139,7 @@ class ExtraValidation:
 
     def _steps(self, batches: Iterator[Any], numbered: bool) -> None:
         pl_module = self.pl_module
-        takes_index = len(signature(pl_module.validation_step).parameters) > 1
+        takes_index = takes_batch_index(pl_module.validation_step)
         # A `for` loop would call `iter` again, which starts a CombinedLoader anew.
         while item := next(batches, None):
             batch, index, loader = item
