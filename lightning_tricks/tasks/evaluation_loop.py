@@ -70,7 +70,14 @@ class EvaluationLoop(LightningModule):
                 score = torch.as_tensor(value, dtype=torch.float32, device=self.device)
                 shown = key.partition("/")[2] == self.monitor.partition("/")[2]
                 # Lightning warns unless it reduces the value again; a maximum leaves it exact.
-                self.log(key, score, prog_bar=shown, sync_dist=True, reduce_fx="max")
+                self.log(
+                    key,
+                    score,
+                    prog_bar=shown,
+                    sync_dist=True,
+                    reduce_fx="max",
+                    add_dataloader_idx=False,
+                )
 
     def _write_report(self, collector: Any, split: str, scores: Mapping[str, Any]) -> None:
         sections = self.report_sections(collector, split)
