@@ -53,10 +53,11 @@ class ConfigParser(LightningCLI):
         if self.command in ("validate", "test"):
             parser.add_argument("--verbose", type=bool, default=True, help="Print the scores.")
         if self.command == "predict":
-            parser.add_argument("--input", type=text, help="An image or a folder.")
+            parser.add_argument("--input", type=text, help="An image, a folder or a video.")
             parser.add_argument("--output", type=text, help="A .csv, .pt or a detector's .json.")
             parser.add_argument("--pictures", type=text, help="A folder for drawn boxes.")
             parser.add_argument("--top_k", type=PositiveInt | None, help="Classes to name.")
+            parser.add_argument("--min_score", type=float | None, help="Of a box or a label.")
             parser.add_argument("--cfg", type=text, help="A Darknet .cfg, in place of a run.")
             parser.add_argument("--weights", type=text, help="Its .weights.")
             parser.add_argument("--names", type=text, help="Its class names.")

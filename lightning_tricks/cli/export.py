@@ -15,10 +15,12 @@ def export(options: Namespace) -> None:
     if options.ckpt_path and not darknet:
         run = Run.open(options.ckpt_path, root=options.root)
         refuse_precious(options.output, [run.checkpoint.path], run.data)
-        written = export_run(run, options.output, options.use, **extra)
+        written = export_run(run, options.output, options.use, options.calibrate, **extra)
     elif options.cfg and options.weights and not options.ckpt_path:
-        if options.use or options.root:
-            raise ValueError("--use, --raw and --data.root are for a run, not for Darknet files.")
+        if options.use or options.root or options.calibrate:
+            raise ValueError(
+                "--use, --raw, --calibrate and --data.root are for a run, not for Darknet files."
+            )
         refuse_precious(options.output, darknet)
         detector, data = open_darknet_pair(options.cfg, options.weights, options.names)
         written = Export(detector, data).write(options.output, **extra)

@@ -165,10 +165,11 @@ def export(add: Add) -> None:
         "--suppress",
         type=float,
         nargs="?",
-        const=0.25,
+        const=True,
         metavar="SCORE",
-        help="make a detector's ONNX return final boxes above this score; default: 0.25",
+        help="make a detector's ONNX return final boxes above this score; default: its own",
     )
+    add("--calibrate", action="store_true", help="first fit the temperature or threshold anew")
     add("--cfg", type=path, help="a Darknet .cfg, in place of a checkpoint")
     add("--weights", type=path, help="its .weights")
     add("--names", type=path, help="its class names")

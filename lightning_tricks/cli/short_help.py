@@ -40,9 +40,10 @@ FLAGS = {
     "predict": {
         **_CHECKPOINT,
         "--ckpt_path RUN": "a run folder, a checkpoint or an exported file",
-        "--input PATH": "an image or a folder",
+        "--input PATH": "an image, a folder or a video",
         "--output FILE": "a .csv, a .pt or a detector's .json",
         "--top_k N": "how many classes to name",
+        "--min_score X": "of a box or a label; default: the fitted threshold",
         "--pictures FOLDER": "where to draw a detector's boxes",
         "--cfg FILE": "a Darknet .cfg, in place of a run",
         "--weights FILE": "its .weights",

@@ -14,6 +14,8 @@ from lightning_tricks.cli.arguments import take_flag
 from lightning_tricks.cli.requests import Request, read_request, resumed_after_requeue
 from lightning_tricks.core.metrics import is_validated
 from lightning_tricks.inference.model_files import is_model_file, open_model_file
+from lightning_tricks.inference.video import is_video
+from lightning_tricks.inference.video_answers import write_video_answers
 from lightning_tricks.reporting.publish import run_folder
 from lightning_tricks.runs import predictions
 from lightning_tricks.runs.launch import Launch
@@ -129,15 +131,13 @@ def predict(args: Sequence[str], started: float) -> None:
     else:
         opened = _scoring(request, started)
     output, pictures = (options[key] and as_path(options[key]) for key in ("output", "pictures"))
+    source = options["input"]
+    wishes = predictions.Wishes(source, output, pictures, options["top_k"], options["min_score"])
     with opened as (launch, trainer):
-        written = predictions.predict(
-            trainer,
-            launch.model,
-            launch.data,
-            launch.ckpt_path,
-            options["input"],
-            output,
-            pictures,
-            options["top_k"],
-        )
+        if source and is_video(Path(source).expanduser()):
+            written = write_video_answers(launch, trainer, wishes)
+        else:
+            written = predictions.predict(
+                trainer, launch.model, launch.data, launch.ckpt_path, wishes
+            )
     tell(f"Wrote the predictions to {written}")

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -122,3 +122,10 @@ def shadowed(owner: object, **methods: Callable[..., Any]) -> Iterator[None]:
         for name in methods:
             del vars(owner)[name]
         vars(owner).update(before)
+
+
+def uncalibrated(module: nn.Module) -> AbstractContextManager[None]:
+    """Keep a module from applying its fitted temperature or threshold, if it has any."""
+    if not hasattr(module, "fitted_calibration"):
+        return nullcontext()
+    return shadowed(module, fitted_calibration=lambda: None)

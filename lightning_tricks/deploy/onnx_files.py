@@ -40,6 +40,18 @@ class Decoded(nn.Module):
         ]
 
 
+class Tempered(nn.Module):
+    """Divides a classifier's logits by its temperature."""
+
+    def __init__(self, network: nn.Module, temperature: float) -> None:
+        super().__init__()
+        self.network = network
+        self.temperature = temperature
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(images) / self.temperature
+
+
 class ByKeyword(nn.Module):
     """Passes its arguments on to a network under their names."""
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_tricks.data.decoding import Held
 from lightning_tricks.data.folders import input_images
 from lightning_tricks.data.verifying import readable_inputs, unreadable_files
-from lightning_tricks.inference.video import VIDEO_SUFFIXES, read_frames
+from lightning_tricks.inference.video import is_video, read_frames
 
 CHANNELS = 1, 3, 4
 
@@ -54,7 +54,7 @@ def _from_path(path: Path) -> Iterator[Input]:
         files = input_images(path)
         for file in readable_inputs(files, unreadable_files(files)):
             yield Input(file, file)
-    elif path.suffix.lower() in VIDEO_SUFFIXES:
+    elif is_video(path):
         for number, frame in enumerate(read_frames(path)):
             yield Input(Held(f"{path}, frame {number}", frame), str(path), number)
     else:

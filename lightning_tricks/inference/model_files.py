@@ -17,6 +17,7 @@ from lightning_tricks.storage.formats import ARGUMENT_KEYS
 from lightning_tricks.storage.paths import PathLike, as_path
 from lightning_tricks.storage.weight_files import put_weights, read_weights, require_fit
 from lightning_tricks.tasks import Classifier, Detector, MultiLabelClassifier
+from lightning_tricks.tasks.calibration import Calibration
 from lightning_tricks.tasks.darknet_pair import open_darknet_pair
 
 Opened = tuple[LightningModule, Any]
@@ -24,7 +25,7 @@ EXPORTED = ".onnx", ".safetensors"
 DARKNET = ".weights", ".cfg"
 FIELDS = (
     *("classes", "category_ids", "multi_label", "preprocessing", "network", "members"),
-    *("classifier", "detector", "suppressed_below"),
+    *("classifier", "detector", "suppressed_below", "calibration"),
 )
 
 
@@ -74,12 +75,15 @@ def _open_onnx(path: Path, trust: Collection[str]) -> Opened:
     facts = _facts(file, session.get_modelmeta().custom_metadata_map)
     data = _data(file, facts, trust)
     if "classifier" in facts:
-        return OnnxClassifier(session, data.multi_label), data
+        return _calibrated(OnnxClassifier(session, data.multi_label), file, facts), data
     with file.blamed():
         given = facts["detector"]
         names = "score_threshold", "nms_threshold", "max_detections", "box_voting"
         selection = Selection(*(given[name] for name in names))
-    return OnnxDetector(session, selection, facts.get("suppressed_below")), data
+        lowest = facts.get("suppressed_below")
+        if lowest is not None and not 0 <= lowest < 1:
+            raise ValueError(f"it suppresses below {lowest}, which is no score.")
+    return _calibrated(OnnxDetector(session, selection, lowest), file, facts), data
 
 
 def _open_safetensors(path: Path, trust: Collection[str]) -> Opened:
@@ -99,7 +103,16 @@ def _open_safetensors(path: Path, trust: Collection[str]) -> Opened:
     model = task.rebuilt(file, trust, {})
     require_fit(model.network.state_dict(), file.weights, path)
     put_weights(model.network, file.weights)
-    return model, data
+    return _calibrated(model, file, facts), data
+
+
+def _calibrated(model: Any, file: Checkpoint, facts: dict[str, Any]) -> Any:
+    if "calibration" in facts:
+        with file.blamed():
+            calibration = Calibration.read(facts["calibration"], model.default_calibration)
+        if calibration != model.default_calibration:
+            model.keep_calibration(calibration)
+    return model
 
 
 def _facts(file: Checkpoint, metadata: Mapping[str, str]) -> dict[str, Any]:

@@ -8,15 +8,30 @@ from lightning.pytorch import Callback, LightningModule
 from torch import Tensor
 
 from lightning_tricks.layers.detections import Boxes, Selection, on_original
+from lightning_tricks.tasks.calibration import (
+    FOR_BOXES,
+    FOR_ONE_LABEL,
+    FOR_SEVERAL_LABELS,
+    Calibration,
+)
 from lightning_tricks.tasks.prediction_writers import DetectionWriter, class_writer
 
 
 class OnnxTask(LightningModule):
     """Runs a session of ONNX Runtime, on the CPU."""
 
+    default_calibration: Calibration
+
     def __init__(self, session: Any) -> None:
         super().__init__()
         self.session = session
+        self._calibration: Calibration | None = None
+
+    def fitted_calibration(self) -> Calibration | None:
+        return self._calibration
+
+    def keep_calibration(self, calibration: Calibration) -> None:
+        self._calibration = calibration
 
     def forward(self, images: Tensor) -> list[Tensor]:
         outputs = self.session.run(None, {"images": images.cpu().contiguous().numpy()})
@@ -27,9 +42,12 @@ class OnnxClassifier(OnnxTask):
     def __init__(self, session: Any, multi_label: bool) -> None:
         super().__init__(session)
         self.multi_label = multi_label
+        self.default_calibration = FOR_SEVERAL_LABELS if multi_label else FOR_ONE_LABEL
 
     def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
-        return self(batch[0])[0]
+        # The graph has divided them already, and this step returns plain logits in every task.
+        calibration = self._calibration or self.default_calibration
+        return self(batch[0])[0] * calibration.temperature
 
     def prediction_callbacks(
         self, data: Any, files: list[str], output: Path | None, pictures: Path | None
@@ -40,10 +58,14 @@ class OnnxClassifier(OnnxTask):
 class OnnxDetector(OnnxTask):
     """`suppressed_below` is the lowest score of a file that suppresses by itself."""
 
+    default_calibration = FOR_BOXES
+
     def __init__(self, session: Any, selection: Selection, suppressed_below: float | None) -> None:
         super().__init__(session)
         self.selection = selection
         self.suppressed_below = suppressed_below
+        if suppressed_below is not None:
+            self.keep_calibration(Calibration(threshold=suppressed_below))
 
     def predict_step(self, batch: Any, batch_idx: int) -> list[Boxes]:
         images, targets = batch

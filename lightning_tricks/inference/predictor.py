@@ -14,11 +14,12 @@ from lightning_tricks.core.hardware import AUTOCAST, autocast, best_device, fast
 from lightning_tricks.inference.inputs import Input, each_input
 from lightning_tricks.inference.model_files import is_model_file, open_model_file
 from lightning_tricks.inference.results import Classification, Detections
-from lightning_tricks.layers.detections import SHOWN_SCORE, Boxes, confident
+from lightning_tricks.layers.detections import Boxes, confident
 from lightning_tricks.runs.run import Run
 from lightning_tricks.storage.paths import PathLike, as_path
 from lightning_tricks.tasks import Classifier, Detector
-from lightning_tricks.tasks.prediction_writers import LIKELY, freeze_network
+from lightning_tricks.tasks.calibration import Calibration, in_use
+from lightning_tricks.tasks.prediction_writers import freeze_network
 
 BATCH_SIZE = 16
 Result = Classification | Detections
@@ -41,6 +42,8 @@ class Predictor:
     ) -> None:
         self.classes: list[str] = list(data.class_names)
         self._model = model.to(device).eval()
+        # Freezing replaces the weights by which this is found.
+        self._calibration = in_use(model)
         self._data = data
         self._device = device
         self._dtype = dtype
@@ -49,6 +52,16 @@ class Predictor:
         self._is_frozen = not hasattr(model, "network")
         self._detects = hasattr(model, "selection")
 
+    @property
+    def temperature(self) -> float:
+        """What a classifier's logits are divided by."""
+        return self._calibration.temperature
+
+    @property
+    def threshold(self) -> float | None:
+        """The default of `min_score`, or None for one label an image."""
+        return self._calibration.threshold
+
     def predict(self, images: Any, min_score: float | None = None) -> list[Result]:
         """Return a result for each image, in their order.
 
@@ -56,15 +69,20 @@ class Predictor:
             images: An image file or its bytes, a folder, a video file, a PIL image, an array or
                 tensor, a batch of them, or a list of any of these. Arrays are grey, RGB or RGBA,
                 as uint8 or as floats from 0 to 1, and are not normalised.
-            min_score: The lowest score of a box, by default 0.25, or the probability above which
-                one of several labels is given, by default 0.5.
+            min_score: The lowest score of a box, or the lowest probability of one of several
+                labels; by default `threshold`.
         """
         return list(self.stream(images, min_score))
 
     def stream(self, images: Any, min_score: float | None = None) -> Iterator[Result]:
         """Yield what `predict` returns as it is made, which suits a long video."""
-        min_score = self._checked(min_score)
+        calibration = self.calibration(min_score)
         describe = self._detections if self._detects else self._classification
+        for given, output in self.outputs(images):
+            yield describe(output, given, calibration)
+
+    def outputs(self, images: Any) -> Iterator[tuple[Input, Any]]:
+        """Yield each image with its plain logits, or with all of its boxes."""
         inputs = each_input(images)
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             while chunk := list(islice(inputs, BATCH_SIZE)):
@@ -72,23 +90,19 @@ class Predictor:
                 outputs = []
                 for _, alike in groupby(samples, lambda sample: sample[0].shape):
                     outputs += self._outputs(*zip(*alike, strict=True))
-                for given, output in zip(chunk, outputs, strict=True):
-                    yield describe(output, given, min_score)
+                yield from zip(chunk, outputs, strict=True)
 
-    def _checked(self, min_score: float | None) -> float:
-        if min_score is not None and not (self._detects or self._model.multi_label):
-            raise ValueError("min_score is for boxes, or for several labels an image.")
-        if min_score is not None and not 0 <= min_score <= 1:
-            raise ValueError(f"min_score must be from 0 to 1, not {min_score}")
-        if not self._detects:
-            return LIKELY if min_score is None else min_score
-        baked_in = getattr(self._model, "suppressed_below", None)
+    def calibration(self, min_score: float | None = None) -> Calibration:
+        """Return the values to answer with, given a user's own threshold or none."""
         if min_score is None:
-            return SHOWN_SCORE if baked_in is None else baked_in
-        lowest = self._model.selection.min_score if baked_in is None else baked_in
-        if 0 < min_score < lowest:
-            rank_zero_warn(f"This model keeps no box that scores under {lowest:g}.")
-        return min_score
+            return self._calibration
+        chosen = in_use(self._model, min_score)
+        if self._detects:
+            baked_in = getattr(self._model, "suppressed_below", None)
+            lowest = self._model.selection.min_score if baked_in is None else baked_in
+            if 0 < min_score < lowest:
+                rank_zero_warn(f"This model keeps no box that scores under {lowest:g}.")
+        return chosen
 
     @torch.no_grad()
     def _outputs(self, images: tuple[Tensor, ...], targets: tuple[Any, ...]) -> list[Any]:
@@ -99,17 +113,20 @@ class Predictor:
                 self._is_frozen = True
             return list(move_data_to_device(self._model.predict_step(batch, 0), "cpu"))
 
-    def _classification(self, logits: Tensor, given: Input, min_score: float) -> Classification:
-        logits = logits[: len(self.classes)].float()
-        has_several = self._model.multi_label
-        values = logits.sigmoid() if has_several else logits.softmax(0)
+    def _classification(
+        self, logits: Tensor, given: Input, calibration: Calibration
+    ) -> Classification:
+        logits = logits[: len(self.classes)].float() / calibration.temperature
+        threshold = calibration.threshold
+        values = logits.softmax(0) if threshold is None else logits.sigmoid()
         ranked = sorted(zip(self.classes, values.tolist(), strict=True), key=lambda pair: -pair[1])
         label = ranked[0][0]
-        labels = [name for name, value in ranked if value > min_score] if has_several else [label]
+        labels = [label] if threshold is None else [name for name, p in ranked if p >= threshold]
         return Classification(label, labels, dict(ranked), given.source, given.frame)
 
-    def _detections(self, found: Boxes, given: Input, min_score: float) -> Detections:
-        found = confident(found, min_score)
+    def _detections(self, found: Boxes, given: Input, calibration: Calibration) -> Detections:
+        assert calibration.threshold is not None
+        found = confident(found, calibration.threshold)
         # A network may have more outputs than the data has classes.
         is_named = found["labels"] < len(self.classes)
         boxes, scores, labels = (found[key][is_named] for key in ("boxes", "scores", "labels"))

@@ -9,6 +9,10 @@ from PIL import Image
 VIDEO_SUFFIXES = ".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv"
 
 
+def is_video(path: Path) -> bool:
+    return path.suffix.lower() in VIDEO_SUFFIXES and not path.is_dir()
+
+
 def read_frames(path: Path) -> Iterator[Image.Image]:
     """Yield each frame upright, as a player shows it."""
     if find_spec("av") is None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from lightning_tricks.core.preserve import shadowed
+from lightning_tricks.core.preserve import shadowed, uncalibrated
 from lightning_tricks.runs.ensemble_outputs import NoEnsembleError, combined
 
 
@@ -87,6 +87,8 @@ def ensembled(module: nn.Module, members: Sequence[Member], shares: Tensor) -> I
     stand_in = Ensembled(members, shares, returns_logits(module))
     entries = _entry_points(module)
     with ExitStack() as undo:
+        # The module still holds its own weights, which no longer answer.
+        undo.enter_context(uncalibrated(module))
         for name, part in module.named_modules():
             if name in entries:
                 undo.enter_context(

@@ -3,7 +3,7 @@
 import copy
 import json
 import tempfile
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -13,9 +13,12 @@ import lightning
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
+from lightning_tricks.callbacks.rehearsal import quiet_lightning
+from lightning_tricks.core.preserve import uncalibrated
 from lightning_tricks.core.signature import signature
 from lightning_tricks.deploy.exported import Exported
 from lightning_tricks.deploy.onnx_files import ByKeyword, save_onnx
+from lightning_tricks.runs import calibrating
 from lightning_tricks.runs.ensembling import Joined, returns_logits
 from lightning_tricks.runs.run import Run
 from lightning_tricks.runs.weight_sets import RAW, STORED, WeightSet
@@ -34,11 +37,18 @@ from lightning_tricks.storage.torch_files import write_torch_file
 from lightning_tricks.storage.weight_files import write_safetensors
 
 
-def export_run(run: Run, output: Path, use: str | None = None, **options: Any) -> list[Path]:
-    """Write one of a run's sets of weights, by default the served one, and return the files."""
+def export_run(
+    run: Run, output: Path, use: str | None = None, calibrate: bool = False, **options: Any
+) -> list[Path]:
+    """Write one of a run's sets of weights, by default the served one, and return the files.
+
+    With `calibrate`, their temperature or threshold is first fitted on the validation split.
+    """
     chosen = run.weight_set(use or run.served)
     name = chosen.name
     if len(chosen.members) > 1:
+        if calibrate:
+            raise ValueError(f"--calibrate is for one network, and {name} is an ensemble.")
         return _export_ensemble(run, chosen, output, options)
     notes: dict[str, Any] = {PRECISION_KEY: run.precision}
     if name != STORED:
@@ -50,6 +60,8 @@ def export_run(run: Run, output: Path, use: str | None = None, **options: Any) -
         holder = next(holders)
         if holder is not run:
             notes.pop(CONFIG_KEY, None)
+        if calibrate:
+            calibrating.calibrate(holder.model, run)
         return Export(holder.model, run.data, notes).write(output, **options)
 
 
@@ -62,7 +74,11 @@ def _export_ensemble(
             f"{len(chosen.members)}. Export to .onnx or .safetensors, or call predict with --use."
         )
     copies = [copy.deepcopy(holder.model) for holder in run.each_member(chosen)]
-    offers = [Export(model, run.data).offer(options) for model in copies]
+    offers: list[Exported] = []
+    for model in copies:
+        # What was fitted to one member does not hold for them all.
+        with uncalibrated(model), quiet_lightning() if offers else nullcontext():
+            offers.append(Export(model, run.data).offer(options))
     join = partial(Joined, shares=chosen.shares, logits=returns_logits(run.model))
     if part := getattr(run.model, "ensemble_part", ""):
         whole = copy.deepcopy(run.model)

@@ -17,7 +17,9 @@ from lightning_tricks.storage.run_folder import CHECKPOINTS, SNAPSHOTS, RunFolde
 
 # How the results of our commands begin, by their suffix.
 SIGNATURES = {
-    ".csv": rb"(file,(class,probability|predicted_classes)|(file,)?prediction(_0)?)[,\r\n]",
+    ".csv": (
+        rb"(file,(frame,)?(class,probability|predicted_classes)|(file,)?prediction(_0)?)[,\r\n]"
+    ),
     ".json": rb'\[\]|\[\{"image_id": .{,400}"category_name"|\{\s+"(extractor|sharpness|metric)"',
     ".png": rb".{,200}Software\x00" + SOFTWARE.encode(),
     ".pt": rb"PK.{,300}predictions",

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -73,46 +74,67 @@ class _MakingWay(Callback):
             make_way(self.path)
 
 
+@dataclass(frozen=True)
+class Wishes:
+    """What a user asks of `predict`.
+
+    Attributes:
+        source: An input file or folder.
+        output: The file to write; by default `predictions`, with the writer's suffix.
+        pictures: A folder for whatever the model draws.
+        top_k: How many classes to name, for a writer that has such a number.
+        min_score: Likewise the lowest score of a box or a label.
+    """
+
+    source: str | None = None
+    output: Path | None = None
+    pictures: Path | None = None
+    top_k: int | None = None
+    min_score: float | None = None
+
+
+def writing_callbacks(model: Any, data: Any, files: list[str] | None, wishes: Wishes) -> list[Any]:
+    """Return what writes the predictions. The last has their file, which is free to be written."""
+    if hasattr(model, "prediction_callbacks") and files is not None:
+        callbacks = model.prediction_callbacks(data, files, wishes.output, wishes.pictures)
+    elif wishes.pictures:
+        raise ValueError(f"{type(model).__name__} draws no --pictures.")
+    else:
+        callbacks = [PlainWriter(files, wishes.output)]
+    writer = callbacks[-1]
+    if wishes.top_k is not None:
+        if not getattr(writer, "top_k", None):
+            raise ValueError("--top_k ranks the classes of a classifier with one label an image.")
+        writer.top_k = wishes.top_k
+    if wishes.min_score is not None:
+        if not hasattr(writer, "min_score"):
+            raise ValueError("--min_score is for boxes, or for several labels an image.")
+        writer.min_score = wishes.min_score
+    if wishes.output:
+        refuse_precious(writer.output, [as_path(wishes.source)] if wishes.source else [], data)
+    else:
+        require_free(writer.output)
+    return callbacks
+
+
 def predict(
-    trainer: Trainer,
-    model: LightningModule,
-    data: Any,
-    ckpt_path: str | None,
-    source: str | None = None,
-    output: Path | None = None,
-    pictures: Path | None = None,
-    top_k: int | None = None,
+    trainer: Trainer, model: LightningModule, data: Any, ckpt_path: str | None, wishes: Wishes
 ) -> Path:
     """Write the predictions, and return their file.
 
     Args:
         trainer: A Trainer that has not run yet.
         model: Its optional `prediction_callbacks` decides what is written.
-        data: With `unlabelled_dataloader` it reads `source`; else its `predict_dataloader` runs.
+        data: With `unlabelled_dataloader` it reads the source; else its `predict_dataloader` runs.
         ckpt_path: The weights, or None for those that the model holds.
-        source: An input file or folder.
-        output: The file to write; by default `predictions`, with the writer's suffix.
-        pictures: A folder for whatever the model draws.
-        top_k: How many classes to name, for a writer that has such a number.
+        wishes: What to read and to write.
     """
     if reason := getattr(model, "refuses_prediction", None):
         raise ValueError(reason)
-    files, inputs = _inputs(trainer, model, data, source)
-    if hasattr(model, "prediction_callbacks") and files is not None:
-        callbacks = model.prediction_callbacks(data, files, output, pictures)  # type: ignore[operator]
-    elif pictures:
-        raise ValueError(f"{type(model).__name__} draws no --pictures.")
-    else:
-        callbacks = [PlainWriter(files, output)]
-    if top_k is not None:
-        if not getattr(callbacks[-1], "top_k", None):
-            raise ValueError("--top_k ranks the classes of a classifier with one label an image.")
-        callbacks[-1].top_k = top_k
+    files, inputs = _inputs(trainer, model, data, wishes.source)
+    callbacks = writing_callbacks(model, data, files, wishes)
     written: Path = callbacks[-1].output
-    if output:
-        refuse_precious(written, [as_path(source)] if source else [], data)
-    else:
-        require_free(written)
+    if wishes.output is None:
         callbacks.insert(0, _MakingWay(written))
     trainer.callbacks.extend(callbacks)  # type: ignore[attr-defined]
     with _loaders_left_alone(data if provides_loader(data, "predict") else model):

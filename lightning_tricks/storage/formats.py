@@ -16,6 +16,8 @@ AVERAGED_KEY = "averaged"
 PRECISION_KEY = "trained_precision"
 #: The import paths of the classes of the `model` and the `data`.
 CLASSES_KEY = "trained_classes"
+#: The temperature or threshold that was fitted to `state_dict`, if one was.
+CALIBRATION_KEY = "calibration"
 #: Where Lightning keeps the constructor arguments of each.
 ARGUMENT_KEYS = {"model": "hyper_parameters", "data": "datamodule_hyper_parameters"}
 

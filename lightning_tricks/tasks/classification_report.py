@@ -1,7 +1,7 @@
 """The sections of a classifier's report."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -9,11 +9,26 @@ from torch import Tensor
 from lightning_tricks.analysis.mistakes import Answers, mistakes, precision_recall_f1
 from lightning_tricks.reporting.page import Card, Cell, Section, Table
 from lightning_tricks.reporting.plots import MAX_LABELLED_TICKS, plot_confusion_matrix
+from lightning_tricks.tasks.calibration import Calibration, origin
 from lightning_tricks.tasks.scored_images import NO_PICTURES, ScoredImages
 
 SHOWN_IMAGES = 24
 SHOWN_CONFUSIONS = 20
 SIDE = 160
+
+
+def calibration_section(
+    calibration: Calibration, scores: Mapping[str, tuple[Tensor, Tensor]], split: str
+) -> Section:
+    """`scores` has each metric before and after the temperature or threshold is applied."""
+    note = origin(calibration)
+    if not calibration.images:
+        return Section("Calibration", note)
+    note += " The sections below use it."
+    if split == "val":
+        note += " Images that it was fitted on flatter it, so go by the test split's figures."
+    rows: list[list[Cell]] = [[name, *map(float, pair)] for name, pair in scores.items()]
+    return Section("Calibration", note, Table(["metric", "before", "after"], rows))
 
 
 def single_label_sections(
@@ -50,11 +65,16 @@ def single_label_sections(
 
 
 def multi_label_sections(
-    logits: Tensor, targets: Tensor, names: Sequence[str], images: ScoredImages | None
+    logits: Tensor,
+    targets: Tensor,
+    threshold: float,
+    names: Sequence[str],
+    images: ScoredImages | None,
 ) -> list[Section]:
     truth = targets > 0.5
-    found = logits > 0
-    surest_error = (logits.abs() * (found != truth)).amax(1)
+    found = logits.sigmoid() >= threshold
+    margins = logits - torch.tensor(threshold).logit(1e-6)
+    surest_error = (margins.abs() * (found != truth)).amax(1)
     rows = surest_error.argsort(descending=True, stable=True)
     rows = rows[(found != truth).any(1)[rows]]
 

@@ -29,13 +29,16 @@ from lightning_tricks.reporting import publish_figure
 from lightning_tricks.reporting.page import Section
 from lightning_tricks.reporting.plots import plot_confusion_matrix
 from lightning_tricks.reporting.publish import is_publishing
+from lightning_tricks.tasks.calibrated_task import CalibratedTask
+from lightning_tricks.tasks.calibration import FOR_ONE_LABEL
 from lightning_tricks.tasks.classification_evaluation import ClassificationScores, require_one_label
-from lightning_tricks.tasks.classification_report import single_label_sections
+from lightning_tricks.tasks.classification_report import calibration_section, single_label_sections
 from lightning_tricks.tasks.exports import classifier_export
+from lightning_tricks.tasks.kept_logits import KeptLogits
 from lightning_tricks.tasks.prediction_writers import Freezing, class_writer
 from lightning_tricks.tasks.scored_images import ScoredImages
 from lightning_tricks.tasks.step_parts import step_part
-from lightning_tricks.tasks.task import KNOWN_NETWORKS, Interval, Task
+from lightning_tricks.tasks.task import KNOWN_NETWORKS, Interval
 
 PREPROCESSING_IMAGES, MAX_KEPT_VALUES = 4096, 2**25
 
@@ -73,11 +76,13 @@ def _warn_if_at_chance(confusion: Tensor) -> None:
         )
 
 
-class Classifier(Task):
+class Classifier(CalibratedTask):
     """Train a network that maps images to logits, by cross-entropy.
 
-    Validation and test log `loss` (plain negative log-likelihood), `accuracy`, `top5_accuracy`
-    and `ece`, under `val/` and `test/`.
+    Validation and test log `loss` (negative log-likelihood), `accuracy`, `top5_accuracy` and `ece`,
+    under `val/` and `test/`. Each validation of a fit also fits a temperature. `test/loss` and
+    `test/ece` are at that temperature, beside `test/uncalibrated_loss` and `test/uncalibrated_ece`.
+    `forward` and `predict_step` return the plain logits.
 
     Args:
         network: Any module that returns logits.
@@ -106,6 +111,7 @@ class Classifier(Task):
     evaluation_arguments = "flip_average", "shift_average"
     #: Whether an image may have any number of labels.
     multi_label = False
+    default_calibration = FOR_ONE_LABEL
 
     def __init__(
         self,
@@ -242,7 +248,9 @@ class Classifier(Task):
 
     def new_collector(self, length: int | None, dataloader_idx: int) -> Any:
         answers = EvaluatedRows(length, self.trainer.world_size) if self.writes_report else None
-        return ClassificationScores(length, answers)
+        is_fitted_on = self.is_calibrating and dataloader_idx == 0
+        kept = KeptLogits(self.trainer.world_size) if is_fitted_on else None
+        return ClassificationScores(length, answers, kept, self.scored_calibration())
 
     def collect(self, collector: ClassificationScores, batch: Batch) -> None:
         images, labels = batch
@@ -252,12 +260,22 @@ class Classifier(Task):
     def scores_of(self, collector: Any, split: str, is_main: bool) -> dict[str, Any]:
         if is_main and collector.confusion is not None and not self.trainer.sanity_checking:
             self._confusion = collector.confusion.compute()
-        return {f"{split}/{name}": value for name, value in collector.compute().items()}
+        if collector.kept and (calibration := collector.kept.calibration()):
+            self.keep_calibration(calibration)
+        scores = collector.compute()
+        if split == "test" and collector.calibrated:
+            for name, (before, after) in collector.before_and_after().items():
+                scores[name] = after
+                scores[f"uncalibrated_{name}"] = before
+        return {f"{split}/{name}": value for name, value in scores.items()}
 
     def report_sections(self, collector: Any, split: str) -> list[Section]:
         answers = Answers(*collector.answers.columns())
         images = ScoredImages.of(self.trainer, split, len(answers.labels))
-        return single_label_sections(answers, self.class_names(collector.classes), images)
+        return [
+            calibration_section(collector.calibration, collector.before_and_after(), split),
+            *single_label_sections(answers, self.class_names(collector.classes), images),
+        ]
 
     def predict_step(
         self, batch: Batch | Tensor, batch_idx: int, dataloader_idx: int = 0

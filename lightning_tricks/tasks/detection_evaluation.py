@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 
+import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
 from lightning_tricks.analysis.average_precision import AveragePrecision, average_precision
-from lightning_tricks.core.ranks import in_dataset_order
+from lightning_tricks.analysis.box_matches import match
+from lightning_tricks.analysis.calibration import THRESHOLDS, best_threshold
+from lightning_tricks.core.ranks import from_all_ranks, in_dataset_order
 from lightning_tricks.layers.boxes import move_boxes
 from lightning_tricks.layers.detections import Boxes
 from lightning_tricks.reporting.box_plots import plot_boxed_images
+from lightning_tricks.tasks.calibration import Calibration
 
 SHOWN_IMAGES = 6
 
@@ -47,6 +51,17 @@ class DetectionScores:
         pairs = [_in_original_pixels(*pair) for pair in self.pairs[: self.length]]
         detections, targets = zip(*in_dataset_order(pairs, self.ranks), strict=True)
         return average_precision(detections, targets)
+
+    def calibration(self, lowest: float) -> Calibration | None:
+        """Find the threshold with the best F1, from `lowest` on. Every rank must call this."""
+        matches = [match(*pair) for pair in self.pairs[: self.length]]
+        true = [score for each in matches for score in each.truths["scores"].tolist()]
+        false = [score for each in matches for score in each.false["scores"].tolist()]
+        shards = from_all_ranks((len(matches), torch.tensor(true), torch.tensor(false)), self.ranks)
+        images, true_scores, false_scores = zip(*shards, strict=True)
+        candidates = [value for value in THRESHOLDS if value >= lowest]
+        threshold = best_threshold(torch.cat(true_scores), torch.cat(false_scores), candidates)
+        return None if threshold is None else Calibration(threshold=threshold, images=sum(images))
 
     def figure(self, names: Sequence[str]) -> Figure:
         """Draw the first images, with true boxes in white."""

@@ -3,7 +3,7 @@
 import random
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -34,23 +34,26 @@ from lightning_tricks.reporting.box_plots import plot_precision_recall
 from lightning_tricks.reporting.page import Section
 from lightning_tricks.reporting.panels import publish_boxes
 from lightning_tricks.reporting.publish import is_publishing
+from lightning_tricks.tasks.calibrated_task import CalibratedTask
+from lightning_tricks.tasks.calibration import FOR_BOXES
 from lightning_tricks.tasks.detection_evaluation import DetectionScores
 from lightning_tricks.tasks.detection_report import detection_sections
 from lightning_tricks.tasks.exports import detector_export
 from lightning_tricks.tasks.prediction_writers import DetectionWriter, Freezing
 from lightning_tricks.tasks.scored_images import ScoredImages
 from lightning_tricks.tasks.step_parts import step_part
-from lightning_tricks.tasks.task import Interval, Task
+from lightning_tricks.tasks.task import Interval
 
 # Darknet keeps a size for ten steps, and ends on the largest.
 STEPS_PER_SCALE, FINAL_STEPS = 10, 200
 
 
-class Detector(Task):
+class Detector(CalibratedTask):
     """Train a YOLO network on images in [0, 1] and lists of `boxes` and `labels`.
 
     Calling it returns each image's `boxes`, `scores` and `labels`, best first. Validation and test
     log COCO's `map`, `map_50`, `map_75` and those by size, and each class's AP under `val_ap/`.
+    Each validation of a fit also finds the threshold with the best F1, for `predict` and export.
 
     Args:
         network: `YOLOv3`, or what `load_darknet` returns.
@@ -66,7 +69,7 @@ class Detector(Task):
         objectness_loss: By default `BinaryObjectness`.
         box_loss: A loss on decoded boxes, in place of Darknet's on their logits.
         loss_sum: Adds up the `box`, `objectness` and `class` terms; by default with weights of 1.
-        score_threshold: Lowest score that is kept. The default suits AP; people prefer about 0.25.
+        score_threshold: Lowest score that is kept. The default suits AP.
         nms_threshold: IoU above which the weaker of two boxes of a class is suppressed.
         max_detections: Most boxes for an image.
         box_voting: IoU from which suppressed boxes are averaged into the one that stays.
@@ -77,6 +80,7 @@ class Detector(Task):
     monitor_mode = "max"
     #: An ensemble averages the logits of each cell and anchor, before boxes are chosen.
     ensemble_part = "network"
+    default_calibration = FOR_BOXES
 
     def __init__(
         self,
@@ -226,6 +230,9 @@ class Detector(Task):
             scores[f"{split}_ap/{names[label] if label < len(names) else label}"] = value
         if is_main and not self.trainer.sanity_checking:
             self._latest = collector, result
+        is_fitted_on = is_main and self.is_calibrating
+        if is_fitted_on and (calibration := collector.calibration(self.selection.min_score)):
+            self.keep_calibration(calibration)
         return scores
 
     def report_sections(self, collector: DetectionScores, split: str) -> list[Section]:
@@ -234,7 +241,8 @@ class Detector(Task):
         images = ScoredImages.of(self.trainer, split, len(pairs))
         by_class = self._latest[1].by_class
         names = self.class_names(max([self.network.num_classes, *(c + 1 for c in by_class)]))
-        return detection_sections(pairs, by_class, names, images, may_choose=split == "val")
+        calibration = self.scored_calibration()
+        return detection_sections(pairs, by_class, names, images, calibration, split == "val")
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> list[Boxes]:
         """Return detections, in the original pixels where the batch knows them."""
@@ -254,7 +262,7 @@ class Detector(Task):
     def restored_arguments(self, training: bool) -> list[str]:
         return [*super().restored_arguments(training), "fit_anchors", "backbone_only"]
 
-    def exported(self, data: Any, suppress: float | None = None) -> Exported:
+    def exported(self, data: Any, suppress: float | Literal[True] | None = None) -> Exported:
         return detector_export(self, data, suppress)
 
     def on_validation_epoch_end(self) -> None:

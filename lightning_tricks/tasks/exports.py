@@ -1,8 +1,9 @@
 """What each task offers for export."""
 
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -10,10 +11,11 @@ from torch import Tensor
 from lightning_tricks.analysis.sampling import seeded_noise
 from lightning_tricks.deploy import save_darknet
 from lightning_tricks.deploy.exported import Exported
-from lightning_tricks.deploy.onnx_files import EXAMPLES, Decoded
+from lightning_tricks.deploy.onnx_files import EXAMPLES, Decoded, Tempered
 from lightning_tricks.deploy.onnx_suppression import with_suppression
 from lightning_tricks.layers import HashedLinear
 from lightning_tricks.storage.files import write_text
+from lightning_tricks.tasks.calibration import Calibration, in_use
 
 
 def _images(task: Any, data: Any) -> dict[str, Tensor]:
@@ -38,6 +40,10 @@ def classifier_export(task: Any, data: Any) -> Exported:
         "shift_average": task.shift_average,
         "network_suffices": task.network_suffices,
     }
+    calibration = in_use(task)
+    exported.metadata["calibration"] = asdict(calibration)
+    if calibration.temperature != 1:
+        exported.network = Tempered(task, calibration.temperature)
     if task.multi_label:
         # Each logit goes through a sigmoid of its own, and not through a softmax.
         exported.metadata["multi_label"] = True
@@ -63,7 +69,10 @@ def generator_export(task: Any, data: Any, truncation: float | None) -> Exported
     return Exported(task.generator, inputs, ["images"], metadata, context=standing)
 
 
-def detector_export(task: Any, data: Any, suppress: float | None = None) -> Exported:
+def detector_export(
+    task: Any, data: Any, suppress: float | Literal[True] | None = None
+) -> Exported:
+    """`suppress` is the lowest score of the final boxes, or True for the model's threshold."""
     coding = task.loss.box_coding
     decoded = Decoded(task.network, coding)
     metadata = _metadata(task, data)
@@ -76,6 +85,13 @@ def detector_export(task: Any, data: Any, suppress: float | None = None) -> Expo
         "max_detections": selection.limit,
         "box_voting": selection.voting,
     }
+    if suppress is None or suppress is True:
+        calibration = in_use(task)
+    else:
+        calibration = Calibration(threshold=suppress)
+    metadata["calibration"] = asdict(calibration)
+    if suppress is True:
+        suppress = calibration.threshold
     exported.writers[".weights"] = partial(_write_darknet, task.network, data)
     if type(coding) is not type(task.network.box_coding):
         exported.refusals[".weights"] = f"Darknet cannot decode {type(coding).__name__}."

@@ -61,11 +61,12 @@ def test_safetensors_load_strictly_into_the_network_that_they_describe():
 )
 def test_a_classifier_in_onnx_takes_any_batch(task, flags):
     export(f"--ckpt_path {(path := fit(flags))} --output m.onnx")
+    temperature = torch.load(path)["calibration"]["temperature"]
     for count in 1, 7:
         (logits,), metadata = from_onnx("m.onnx", images=(images := torch.randn(count, 1, 8, 8)))
-        torch.testing.assert_close(
-            logits, task.load_from_checkpoint(path).eval()(images), atol=1e-4, rtol=1e-3
-        )
+        plain = task.load_from_checkpoint(path).eval()(images)
+        torch.testing.assert_close(logits * temperature, plain, atol=1e-4, rtol=1e-3)
+    assert metadata["calibration"]["temperature"] == temperature
     assert len(metadata["preprocessing"]["mean"]) == 1
     assert str(Path(networks.__file__).parents[2]).encode() not in Path("m.onnx").read_bytes()
 

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageOps
-from safetensors.torch import save_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from torchvision.transforms import v2
 
 from lightning_tricks import Run, load
+from lightning_tricks.analysis.calibration import fit_temperature
 from lightning_tricks.cli import main
 from lightning_tricks.deploy.onnx_files import onnx_session
 from tests.fixtures import FOLDERS
@@ -24,19 +26,27 @@ def table(results, classes=("red", "sea")):
 
 def validated(run):
     """The probabilities on the run's own validation loader."""
+    calibration = run.model.fitted_calibration()
     with torch.no_grad():
-        return torch.cat([run.model(x).softmax(1) for x, _ in run.data.val_dataloader()])
+        logits = torch.cat([run.model(x) for x, _ in run.data.val_dataloader()])
+    return (logits / (calibration.temperature if calibration else 1)).softmax(1)
 
 
 def test_a_folder_gets_the_probabilities_of_validation(classifier):
     folder, photos = classifier
-    results = load(folder, device="cpu").predict(photos)
+    model = load(folder, device="cpu")
+    results = model.predict(photos)
+    assert (
+        model.temperature
+        == torch.load(folder / "checkpoints/last.ckpt")["calibration"]["temperature"]
+    )
+    assert abs(model.temperature - 1) > 0.05
     torch.testing.assert_close(table(results), validated(Run.open(folder)), rtol=0, atol=1e-4)
     assert [each.label for each in results] == [Path(each.source).parent.name for each in results]
     assert all(next(iter(each.probabilities)) == each.label for each in results)
 
 
-def test_use_chooses_other_weights(classifier):
+def test_use_chooses_other_weights(classifier, caplog):
     folder, photos = classifier
     run = Run.open(folder)
     served = validated(run)
@@ -45,6 +55,35 @@ def test_use_chooses_other_weights(classifier):
     assert (raw - served).abs().max() > 1e-3
     found = table(load(folder, "raw", "cpu").predict(photos))
     torch.testing.assert_close(found, raw, rtol=0, atol=1e-4)
+    assert "so they get a temperature of 1." in caplog.text
+
+
+def test_export_calibrates_other_weights_on_request(classifier):
+    folder, photos = classifier
+    run = Run.open(folder)
+    with run.using("raw"), torch.no_grad():
+        batches = [(run.model(x), y) for x, y in run.data.val_dataloader()]
+    logits, labels = map(torch.cat, zip(*batches, strict=True))
+    export = ["export", f"--ckpt_path={folder}", "--raw"]
+    main([*export, "--output=plain.ckpt"])
+    main([*export, "--output=fitted.ckpt", "--calibrate"])
+    assert load("plain.ckpt").temperature == 1
+    found = table(load("fitted.ckpt", device="cpu").predict(photos))
+    expected = (logits / fit_temperature(logits, labels)).softmax(1)
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-3)
+
+
+def test_a_damaged_temperature_in_an_exported_file_is_refused(classifier):
+    main(["export", f"--ckpt_path={classifier[0]}", "--output=model.safetensors"])
+    with safe_open("model.safetensors", "pt") as file:
+        metadata = file.metadata()
+    damaged = json.loads(metadata.pop("calibration")) | {"temperature": -2}
+    weights = load_file("model.safetensors")
+    save_file(weights, "damaged.safetensors", metadata | {"calibration": json.dumps(damaged)})
+    with pytest.raises(ValueError, match=r"damaged\.safetensors: The stored temperature must be"):
+        load("damaged.safetensors")
+    save_file(weights, "older.safetensors", metadata)
+    assert load("older.safetensors").temperature == 1
 
 
 def test_an_ensemble_answers_as_a_whole():
@@ -55,8 +94,11 @@ def test_an_ensemble_answers_as_a_whole():
     with run.using(name):
         expected = validated(run)
     assert (expected - validated(run)).abs().max() > 1e-3
-    found = table(load(folder, name, "cpu").predict("photos/val"))
-    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+    main(["export", f"--ckpt_path={folder}", f"--use={name}", "--output=all.onnx"])
+    assert load(folder).temperature != 1
+    for model in load(folder, name, "cpu"), load("all.onnx"):
+        assert model.temperature == 1
+        torch.testing.assert_close(table(model.predict("photos/val")), expected, rtol=0, atol=1e-4)
 
 
 def test_every_form_of_an_image_gives_one_answer(classifier):
@@ -127,10 +169,10 @@ def test_an_exported_file_answers_as_its_run(classifier, suffix):
 
 
 def test_the_metadata_is_enough_to_prepare_an_image_without_this_library():
-    write_images(Path("photos"), {"red": 8, "sea": 8}, (40, 60))
+    write_images(Path("photos"), {"red": 12, "sea": 12}, (40, 60))
     crop = "[{class_path: torchvision.transforms.v2.CenterCrop, init_args: {size: 10}}]"
     Path("crop.yaml").write_text(f"data: {{init_args: {{eval_transforms: {crop}}}}}")
-    sizes = "--data.image_size 16 --data.val_fraction 0.3 --trainer.max_epochs 6"
+    sizes = "--data.image_size 16 --data.val_fraction 0.5 --trainer.max_epochs 6"
     folder = fit(f"{TINY} -c crop.yaml --data.root photos {sizes}")
     main(["export", f"--ckpt_path={folder}", "--output=model.onnx"])
     Path("photos").rename("moved")
@@ -153,17 +195,23 @@ def test_several_labels_are_each_judged_alone():
     write_images(Path("photos"), {"all": 20})
     rows = [f"{index}.png,{['a', 'a|b', 'b|c'][index % 3]}" for index in range(20)]
     Path("photos/labels.csv").write_text("\n".join(["image,labels", *rows]))
-    folder = fit(f"{TINY} --data.root photos --data.val_fraction 0.3 --trainer.max_epochs 10")
+    folder = fit(f"{TINY} --data.root photos --data.val_fraction 0.5 --trainer.max_epochs 10")
     main(["export", f"--ckpt_path={folder}", "--output=model.safetensors"])
     run = Run.open(folder)
     _, loader = run.data.unlabelled_dataloader("photos/all/0.png")
     expected = run.model(next(iter(loader))[0]).sigmoid().detach()
+    threshold = run.model.fitted_calibration().threshold
+    likely = {c for c, p in zip("abc", expected[0], strict=True) if p >= threshold}
     for path in folder, "model.safetensors":
         model = load(path, device="cpu")
         (result,) = model.predict("photos/all/0.png")
         torch.testing.assert_close(table([result], "abc"), expected, rtol=0, atol=1e-4)
-        assert set(result.labels) == {c for c, p in zip("abc", expected[0], strict=True) if p > 0.5}
+        assert (set(result.labels), model.threshold) == (likely, threshold)
         assert len(model.predict("photos/all/0.png", min_score=0)[0].labels) == 3
+    for flags, labels in ([], sorted(likely)), (["--min_score=0"], "abc"):
+        main(["predict", f"--ckpt_path={folder}", "--input=photos/all/0.png", *flags])
+        (row,) = csv.DictReader(Path("predictions.csv").read_text("utf-8-sig").splitlines())
+        assert row["predicted_classes"] == "|".join(labels)
 
 
 def test_files_that_cannot_answer_say_why(classifier):
@@ -186,7 +234,7 @@ def test_a_checkpoint_of_format_1_predicts():
     assert sum(result.probabilities.values()) == pytest.approx(1, abs=1e-4)
 
 
-@pytest.mark.parametrize("exported", [None, "model.safetensors"])
+@pytest.mark.parametrize("exported", [None, "model.safetensors", "model.onnx"])
 def test_the_command_ranks_classes_and_prints_a_single_answer(classifier, exported, capsys):
     folder, photos = classifier
     if exported:

@@ -42,6 +42,27 @@ def test_boxes_are_those_that_the_command_writes(detector):
     torch.testing.assert_close(torch.cat([r.boxes for r in results]), expected, rtol=0, atol=0.01)
 
 
+def test_the_fitted_threshold_is_the_default_but_for_the_results_that_are_scored(detector, capsys):
+    folder, photos = detector
+    threshold = torch.load(folder / "checkpoints/last.ckpt")["calibration"]["threshold"]
+    file = photos / "16.png"
+    rows = command("--ckpt_path", folder, "--input", file)
+    scores = [row["score"] for row in rows if row["score"] >= threshold]
+    assert 0 < len(scores) < len(rows)
+    assert capsys.readouterr().out.count("%, ") == len(scores)
+    for output in "d.safetensors", "d.onnx --suppress":
+        main(f"export --ckpt_path {folder} --output {output}".split())
+    for path in folder, "d.safetensors", "d.onnx":
+        model = load(path, device="cpu")
+        assert model.threshold == threshold
+        assert model.predict(file)[0].scores.tolist() == pytest.approx(scores, abs=1e-4)
+    assert len(command("--ckpt_path=d.onnx", "--input", file)) == len(scores)
+    capsys.readouterr()
+    own = command("--ckpt_path", folder, "--input", file, "--min_score=0.01")
+    assert own == [row for row in rows if row["score"] >= 0.01]
+    assert capsys.readouterr().out.count("%, ") == len(own)
+
+
 def test_a_large_array_gets_boxes_in_its_own_pixels(detector):
     folder, photos = detector
     model = load(folder, device="cpu")

@@ -76,6 +76,20 @@ def test_a_wrong_label_is_shown_with_its_file_and_picture(classifier, mislabelle
     assert rows(page, "Confusions") == [["sea", "red", "1", "0.077"]]
 
 
+def test_the_temperature_is_stated_with_the_error_before_and_after(classifier):
+    folder, photos = classifier
+    page = validate(folder, "--trainer.precision=32")
+    model = load(folder)
+    note = section(page, "Calibration")[0].text
+    assert f"temperature of {model.temperature:.3g}, fitted on 24 validation images" in note
+    scores = dict(rows(page, "Scores"))
+    table = {name: pair for name, *pair in rows(page, "Calibration")}
+    assert [table[name][0] for name in ("loss", "ece")] == [scores["val/loss"], scores["val/ece"]]
+    # Every answer is right, so the error is what the confidence lacks.
+    doubt = np.mean([1 - each.probabilities[each.label] for each in model.predict(photos)])
+    assert float(table["ece"][1]) == pytest.approx(doubt, abs=2e-3)
+
+
 def test_two_ranks_report_each_image_once(classifier, mislabelled):
     two = "--trainer.devices=2", "--trainer.accelerator=cpu", "--trainer.default_root_dir=scored"
     run_python(
@@ -109,7 +123,9 @@ def test_several_labels_and_names_that_look_like_markup():
 def test_a_detectors_counts_add_up(detector):
     page = validate(detector[0])
     table = {row[0]: np.array(row[1:4], int) for row in rows(page, "Thresholds")}
-    hits, misses, alarms = table["0.250"]
+    hits, misses, alarms = table[f"{load(detector[0]).threshold:.3f}"]
+    f1 = [2 * counts[0] / (counts[0] + counts.sum()) for counts in table.values()]
+    assert 2 * hits / (2 * hits + misses + alarms) == max(f1)
     assert hits > 0
     assert {counts[0] + counts[1] for counts in table.values()} == {hits + misses}
     assert hits + alarms == sum(len(each.scores) for each in load(detector[0]).predict(detector[1]))

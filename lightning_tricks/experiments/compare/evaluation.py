@@ -19,7 +19,7 @@ from lightning_tricks.callbacks.rehearsal import (
     without_own_callbacks,
 )
 from lightning_tricks.core.namespaces import has_class
-from lightning_tricks.core.preserve import preserved_rng, seed_generators, shadowed
+from lightning_tricks.core.preserve import preserved_rng, seed_generators, shadowed, uncalibrated
 from lightning_tricks.experiments.scored_runs import has_split
 from lightning_tricks.reporting.publish import publishing_nothing
 from lightning_tricks.runs.preparation import Batches, Preparation
@@ -175,6 +175,8 @@ class Evaluator:
             quiet_lightning(),
             self._preparation.held(),
             without_own_callbacks(model),
+            # Only the weights that serve have a temperature, which would favour their row.
+            uncalibrated(model),
             preserved_rng(device),
         ):
             seed_generators(0)
