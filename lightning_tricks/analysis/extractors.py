@@ -40,6 +40,22 @@ def load_extractor(name: str) -> nn.Module:
         ) from error
 
 
+def texture(images: Tensor) -> Tensor:
+    """Return the log contrast of uint8 images at four scales, from the finest at 32 px.
+
+    Pooled features average this away, and so put noise and flat colour among the real images.
+    """
+    fine = F.interpolate(images / 255, (32, 32), mode="bilinear", antialias=True)
+    contrasts = []
+    for _ in range(4):
+        coarse = F.avg_pool2d(fine, 2)
+        detail = fine - F.interpolate(coarse, scale_factor=2)
+        contrasts.append(detail.square().mean((1, 2, 3)).sqrt())
+        fine = coarse
+    # Contrast below one grey level is rounding.
+    return (torch.stack(contrasts, 1) + 1 / 255).log()
+
+
 class RandomConvFeatures(nn.Module):
     """Three fixed random convolutions at 32 px, each averaged over the quadrants of the image."""
 

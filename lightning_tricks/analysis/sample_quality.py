@@ -11,12 +11,25 @@ from lightning_tricks.core.preserve import preserved_rng
 NEIGHBOURS = 3
 KERNEL_SUBSET, KERNEL_SUBSETS, SCORE_SPLITS = 1000, 10, 10
 ROWS_AT_ONCE = 1024
+# Radii in texture are capped at this quantile, or one odd real image would vouch for all noise.
+TEXTURE_RADIUS = 0.9
 
 
-def quality_scores(real: Tensor, fake: Tensor, logits: Tensor | None = None) -> dict[str, float]:
+def quality_scores(
+    real: Tensor,
+    fake: Tensor,
+    logits: Tensor | None = None,
+    textures: tuple[Tensor, Tensor] | None = None,
+) -> dict[str, float]:
     """Return the `frechet` and `kernel` distances, `precision` and `recall`.
 
-    With the logits of the generated images there is also the Inception-style `score`.
+    These are the bare formulas. `score_limits` says how many images each needs.
+
+    Args:
+        real: Features of the real images.
+        fake: Those of the generated ones.
+        logits: Of the generated images, for the Inception-style `score`.
+        textures: Of the real and the generated images. Precision then asks for both to be near.
     """
     from torchmetrics.image.fid import FrechetInceptionDistance
     from torchmetrics.image.inception import InceptionScore
@@ -46,14 +59,19 @@ def quality_scores(real: Tensor, fake: Tensor, logits: Tensor | None = None) -> 
             score = InceptionScore(given, splits, sync_on_compute=False)
             score.update(logits.cpu().double())
             scores["score"] = score.compute()[0]
-    scores |= {"precision": covered_share(fake, real), "recall": covered_share(real, fake)}
+    is_realistic = covered(fake, real)
+    if textures is not None:
+        is_realistic &= covered(textures[1], textures[0], TEXTURE_RADIUS)
+    scores["precision"] = is_realistic.float().mean()
+    scores["recall"] = covered(real, fake).float().mean()
     return {name: float(value) for name, value in scores.items()}
 
 
-def covered_share(points: Tensor, support: Tensor) -> Tensor:
-    """Return the share of points that are as near to one of `support` as its third neighbour is.
+def covered(points: Tensor, support: Tensor, quantile: float = 1.0) -> Tensor:
+    """Tell which points are as near to one of `support` as its third neighbour is.
 
-    Of generated points that is precision, and of real ones recall (arXiv 1904.06991).
+    Their share is precision for generated points, and recall for real ones (arXiv 1904.06991).
+    No radius counts as larger than the `quantile` of them all.
     """
     radii = torch.cat(
         [
@@ -61,8 +79,9 @@ def covered_share(points: Tensor, support: Tensor) -> Tensor:
             for rows in support.split(ROWS_AT_ONCE)
         ]
     )
-    covered = [(torch.cdist(rows, support) <= radii).any(1) for rows in points.split(ROWS_AT_ONCE)]
-    return torch.cat(covered).float().mean()
+    radii = radii.clamp(max=radii.sort().values[round(quantile * (len(radii) - 1))])
+    inside = [(torch.cdist(rows, support) <= radii).any(1) for rows in points.split(ROWS_AT_ONCE)]
+    return torch.cat(inside)
 
 
 def class_variety(real: Tensor, fake: Tensor, labels: Tensor) -> dict[int, float]:

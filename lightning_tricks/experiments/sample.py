@@ -1,5 +1,6 @@
 """Images from a trained generator: samples, interpolations and truncation sweeps."""
 
+import math
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from PIL import Image
 from torch import Tensor
 
 from lightning_tricks.analysis.extractors import load_extractor
 from lightning_tricks.analysis.generator_scores import GeneratorScores, Scores
 from lightning_tricks.analysis.sampling import BATCH, Sampler, seeded_noise
+from lightning_tricks.analysis.score_limits import why_withheld, withheld_scores
 from lightning_tricks.core.hardware import AUTOCAST, autocast, best_device, fastest_dtype
 from lightning_tricks.core.pixels import to_bytes
 from lightning_tricks.core.progress import progress
@@ -128,15 +131,23 @@ class SavedGenerator:
     def truncation_curve(
         self, truncations: Sequence[float], extractor: str | None = None
     ) -> list[dict[str, float]]:
-        """Score each truncation against the validation images, as validation does."""
+        """Score each truncation against the validation images, as validation does.
+
+        A score for which there are too few of them is NaN.
+        """
         if self.model is None or self.data is None:
             raise ValueError("A curve needs a run with its DataModule.")
         extractor = extractor or self.model.extractor
-        collected, rows = GeneratorScores(load_extractor(extractor).to(self.device)), []
+        collected = GeneratorScores(load_extractor(extractor).to(self.device))
+        rows: list[dict[str, float]] = []
         for truncation in progress(truncations, "Scoring truncations"):
             with self.sampler.standing(truncation):
                 scores = self.score(collected, self.sampler, truncation)
-            rows.append({"truncation": truncation} | scores.named(extractor))
+            reason = why_withheld(scores.samples, extractor)
+            if reason and not rows:
+                rank_zero_warn(reason)
+            withheld = dict.fromkeys(withheld_scores(scores.samples, extractor), math.nan)
+            rows.append({"truncation": truncation} | scores.named(extractor) | withheld)
         return rows
 
     def score(

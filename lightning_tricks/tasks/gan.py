@@ -1,6 +1,6 @@
 """Adversarial training of any class-conditional generator and discriminator."""
 
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,6 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_tricks.analysis.extractors import RANDOM, load_extractor, metric_name
 from lightning_tricks.analysis.generator_scores import GeneratorScores
-from lightning_tricks.analysis.sample_quality import NEIGHBOURS
 from lightning_tricks.analysis.sampling import Sampler, check_truncation, seeded_noise
 from lightning_tricks.callbacks import EMA, SampleGrid
 from lightning_tricks.callbacks.averaging.serving import averagers
@@ -32,6 +31,7 @@ from lightning_tricks.tasks.exports import generator_export
 from lightning_tricks.tasks.manual_steps import backward, updating
 from lightning_tricks.tasks.step_parts import step_part
 from lightning_tricks.tasks.task import Interval, Task
+from lightning_tricks.tasks.withheld_scores import Withholding, validation_images
 
 ADAM = partial(torch.optim.Adam, betas=(0.0, 0.999), eps=1e-6)
 
@@ -133,6 +133,7 @@ class GAN(Task):
         self._standing: ExitStack | None = None
         self._collapsed: list[str] = []
         self._checked = False
+        self._withholding = Withholding()
         self._plain_norms: dict[nn.Module, type] = {}
 
     @property
@@ -156,22 +157,20 @@ class GAN(Task):
 
     def setup(self, stage: str) -> None:
         self._scores, self._checked = {}, False
+        self._withholding.undo()
         on_gpus = self.trainer.world_size > 1 and self.trainer.strategy.root_device.type == "cuda"
         if stage == "fit" and on_gpus:
             self._plain_norms |= synchronize_norms(self.generator)
 
     def on_train_start(self) -> None:
-        """Refuse now what the first validation would, which may come after hours."""
+        """Say now what the first validation will withhold, since that may come after hours."""
         is_scored = self.trainer.enable_validation and not self.trainer.fast_dev_run  # type: ignore[attr-defined]
-        dataset = getattr(self.trainer.val_dataloaders, "dataset", None)
-        if is_scored and isinstance(dataset, Sized) and len(dataset) <= NEIGHBOURS:
-            raise ValueError(
-                f"Scoring needs more than {NEIGHBOURS} validation images, but there are "
-                f"{len(dataset)}. Raise the data's val_fraction, or set it to 0 for no scores."
-            )
+        if is_scored and (count := validation_images(self.trainer)) is not None:
+            self._withholding.apply(self.trainer, count, self.extractor)
 
     def teardown(self, stage: str) -> None:
         self._scores = {}
+        self._withholding.undo()
         # SyncBatchNorm needs a GPU and all the ranks, and after `fit` the module has neither.
         while self._plain_norms:
             layer, plain = self._plain_norms.popitem()
@@ -327,6 +326,8 @@ class GAN(Task):
             collector.fake.clear()
             return {}
         scores = collector.compute()
+        if is_main:
+            self._withholding.apply(self.trainer, scores.samples, self.extractor)
         self._warn_of_collapse(scores.collapsed)
         return {f"{split}/{name}": value for name, value in scores.named(self.extractor).items()}
 

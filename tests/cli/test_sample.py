@@ -26,7 +26,7 @@ def checkpoint(tmp_path_factory):
     root = tmp_path_factory.mktemp("gan")
     write_images(root / "photos", {"$x$": 20, "a:b": 20, "dög": 20})
     places = f"--data.root {root}/photos --trainer.default_root_dir {root}/runs"
-    run(f"{FIT} {places} --trainer.max_steps 3")
+    run(f"{FIT} {places} --trainer.max_steps 3 --data.val_fraction 0.6")
     return root / LAST
 
 

@@ -180,11 +180,3 @@ def test_two_ranks_need_no_flag_and_score_as_one(tmp_path):
     assert alone["val/samples"] == 49
     for logged in map(torch.load, ["0.pt", "1.pt"]):
         assert {name: logged[name] for name in alone} == pytest.approx(alone, rel=1e-4)
-
-
-def test_a_validation_set_too_small_to_score_is_refused_before_the_first_step():
-    few = DataLoader(list(zip(IMAGES[:3], LABELS[:3], strict=True)), 3)
-    trainer = make_trainer(max_epochs=2)
-    with pytest.raises(ValueError, match="but there are 3"):
-        trainer.fit(model(), loader(), few)
-    assert trainer.global_step == 0
