@@ -9,6 +9,8 @@ model:
       init_args: {depth: 110}
     target_rate: 0.6
     rate_weight: 2.0
+    # Only with --model.network.backbone.
+    pretrained_lr_factor: 0.1
     optimizer:
       class_path: torch.optim.SGD
       init_args: {lr: 0.1, momentum: 0.9, weight_decay: 5.0e-4}

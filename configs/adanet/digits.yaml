@@ -8,6 +8,8 @@ model:
       init_args: {depth: 20}
     target_rate: 0.6
     rate_weight: 4.0
+    # Only with --model.network.backbone.
+    pretrained_lr_factor: 0.1
     optimizer:
       class_path: torch.optim.AdamW
       init_args: {lr: 0.01, weight_decay: 0.05}

@@ -10,6 +10,8 @@ model:
     # The paper moves the entries at 0.6 between 0.4 and 0.7.
     target_rate: [1, 1, 0.8, 1, 0.6, 0.6, 0.6, 1, 0.6, 0.6, 0.6, 0.6, 0.6, 1, 0.7, 1]
     rate_weight: 1.0
+    # Only with --model.network.backbone.
+    pretrained_lr_factor: 0.1
     optimizer:
       class_path: torch.optim.SGD
       init_args: {lr: 0.1, momentum: 0.9, weight_decay: 1.0e-4}

@@ -10,6 +10,8 @@ model:
     target_rate: 0.65
     rate_weight: 4.0
     gate_lr_factor: 0.5
+    # Only with --model.network.backbone.
+    pretrained_lr_factor: 0.1
     optimizer:
       class_path: lightning_tricks.optim.ConvMuon
       init_args: {lr: 0.06, weight_decay: 0.03, adamw_lr_factor: 0.2}

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import get_args
+from typing import Any, get_args
 
+import torch
 from torch import Tensor, nn
 
+from lightning_tricks.layers.branches import ConvShape
 from lightning_tricks.layers.gating import Gate, GatedBlock, Inference, find_gates
 from lightning_tricks.layers.parts import Conv
 from lightning_tricks.networks.resnet import PostActivation
@@ -21,6 +23,7 @@ from lightning_tricks.networks.skeleton import (
     stem_pool,
     stem_shape,
 )
+from lightning_tricks.networks.timm_resnet import BlockParts, is_timm_name, timm_resnet
 from lightning_tricks.networks.timm_weights import pretrained_weights
 
 IMAGENET_LAYOUTS: dict[int, tuple[Sequence[int], Branch]] = {
@@ -47,10 +50,16 @@ class AdaNet(ResidualNetwork):
         temperature: Of the Gumbel-softmax. It shapes the gradient, not the decisions.
         inference: In evaluation mode, compare each gate with its threshold, sample it as training
             does, or run every block.
-        pretrained: Start from a plain ResNet: a timm name such as `resnet50.a1_in1k`, or a file
-            with a timm or torchvision state dict.
+        pretrained: Download the backbone's weights, or read them from a file with a timm or
+            torchvision state dict. Without a backbone, the file must fit `depth`, `width` and
+            `stem`. A timm name here is the same as in `backbone`.
         conv: Makes a convolution from the arguments of `nn.Conv2d`.
+        backbone: One of timm's ResNets, such as `resnet50.a1_in1k`, whose layers take the place
+            of those that `depth`, `width` and `stem` describe.
     """
+
+    #: Only with a backbone. It is a buffer, so that a resumed run knows how it started.
+    is_pretrained: Tensor
 
     def __init__(
         self,
@@ -62,36 +71,41 @@ class AdaNet(ResidualNetwork):
         gate_width: int = 16,
         temperature: float = 1.0,
         inference: Inference = "deterministic",
-        pretrained: str | None = None,
+        pretrained: bool | str | None = True,
         conv: Conv = nn.Conv2d,
+        backbone: str | None = None,
     ) -> None:
         if min(temperature, width, gate_width) <= 0:
             raise ValueError("temperature, width and gate_width must be positive")
-        depths, branch, usual_stem, stem_width = _layout(depth)
-        first_width = BRANCHES[branch][1] if usual_stem == "imagenet" else stem_width
-        widths = [round(width * first_width * 2**stage) for stage in range(len(depths))]
-        plans = plan_resnet(stem_width, depths, widths, None, branch, stochastic_depth=0)
-        build = PostActivation(conv, nn.BatchNorm2d, partial(nn.ReLU, inplace=True))
-
-        def gated(plan: BlockPlan) -> GatedBlock:
-            block = build.block(plan)
-            gate = Gate(plan.convs[0].in_channels, gate_width, temperature)
-            return GatedBlock(block.branch, block.projection, gate)
-
-        stem = stem or usual_stem
-        super().__init__(
-            stem=build.stem(stem_shape(stem, in_channels, stem_width)) + stem_pool(stem),
-            blocks=map(gated, plans),
-            neck=[],
-            features=widths[-1],
-            num_classes=num_classes,
-            dropout=0.0,
-        )
+        start = starting_point(backbone, pretrained)
+        backbone = start["backbone"]
+        weights = start["pretrained"]
+        if backbone:
+            if type(ConvShape(1, 1, 1).build(conv)) is not nn.Conv2d:
+                raise ValueError(f"{backbone} brings its own convolutions, so leave out conv.")
+            stem_layers, blocks, classifier = timm_resnet(backbone, weights, in_channels)
+            features = classifier.in_features
+            gated = [_gated(block, gate_width, temperature) for block in blocks]
+        else:
+            depths, branch, usual_stem, stem_width = _layout(depth)
+            first_width = BRANCHES[branch][1] if usual_stem == "imagenet" else stem_width
+            widths = [round(width * first_width * 2**stage) for stage in range(len(depths))]
+            plans = plan_resnet(stem_width, depths, widths, None, branch, stochastic_depth=0)
+            build = PostActivation(conv, nn.BatchNorm2d, partial(nn.ReLU, inplace=True))
+            stem = stem or usual_stem
+            stem_layers = build.stem(stem_shape(stem, in_channels, stem_width)) + stem_pool(stem)
+            features = widths[-1]
+            gated = [_gated(_planned(build, plan), gate_width, temperature) for plan in plans]
+        super().__init__(stem_layers, gated, [], features, num_classes, dropout=0.0)
         self.inference = inference
-        if pretrained is not None:
-            self.load_resnet(pretrained_weights(pretrained))
-            # A checkpoint brings its own weights.
-            self.init_args["pretrained"] = None
+        if backbone:
+            self.register_buffer("is_pretrained", torch.tensor(bool(weights)))
+            if weights and classifier.out_features == num_classes:
+                self.head.get_submodule("classifier").load_state_dict(classifier.state_dict())
+        elif weights:
+            self.load_resnet(pretrained_weights(weights))
+        # A checkpoint brings its own weights.
+        self.init_args.update(backbone=backbone, pretrained=None)
 
     @property
     def inference(self) -> Inference:
@@ -136,6 +150,35 @@ class AdaNet(ResidualNetwork):
                 f"These are not the weights of a plain ResNet of this size: see {odd[0]}."
             )
         self.load_state_dict({key: theirs[key] for key in fitting}, strict=False)
+
+
+def starting_point(backbone: str | None, pretrained: bool | str | None) -> dict[str, Any]:
+    """Return these two arguments of `AdaNet` as a config must store them.
+
+    A checkpoint opens with `pretrained` switched off, so that cannot name the architecture.
+
+    >>> starting_point(None, "resnet18.a1_in1k")
+    {'backbone': 'resnet18.a1_in1k', 'pretrained': True}
+    >>> starting_point(None, True)
+    {'backbone': None, 'pretrained': False}
+    """
+    if is_timm_name(pretrained):
+        if backbone not in (None, pretrained):
+            raise ValueError(f"backbone names {backbone}, but pretrained {pretrained}. Give one.")
+        return {"backbone": pretrained, "pretrained": True}
+    if not isinstance(pretrained, str):
+        pretrained = bool(backbone and pretrained)
+    return {"backbone": backbone, "pretrained": pretrained}
+
+
+def _planned(build: PostActivation, plan: BlockPlan) -> BlockParts:
+    block = build.block(plan)
+    return BlockParts(plan.convs[0].in_channels, block.branch, block.projection)
+
+
+def _gated(block: BlockParts, gate_width: int, temperature: float) -> GatedBlock:
+    gate = Gate(block.in_channels, gate_width, temperature)
+    return GatedBlock(block.branch, block.projection, gate)
 
 
 def _layout(depth: int | Sequence[int]) -> tuple[Sequence[int], Branch, Stem, int]:

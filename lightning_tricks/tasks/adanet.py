@@ -36,6 +36,8 @@ class AdaNetClassifier(Classifier):
         target_rate: Share of the blocks to execute, or each block's own. At 1 a block always runs.
         rate_weight: Weight of the target-rate loss.
         gate_lr_factor: The gates' learning rate as a multiple of the optimizer's.
+        pretrained_lr_factor: Likewise for the layers of a pretrained `backbone`. A rate that suits
+            training from scratch would undo what they learned. Muon leaves them to its AdamW.
     """
 
     #: In evaluation, each block gets as many samples as its gate lets through.
@@ -47,6 +49,7 @@ class AdaNetClassifier(Classifier):
         target_rate: float | Sequence[float] = 0.7,
         rate_weight: float = 2.0,
         gate_lr_factor: float = 0.5,
+        pretrained_lr_factor: float = 1.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(network, **kwargs)
@@ -63,9 +66,13 @@ class AdaNetClassifier(Classifier):
                 f"target_rate must be one rate in (0, 1], or {len(self.gates)} of them, "
                 f"not {target_rate}"
             )
-        if min(rate_weight, gate_lr_factor) < 0:
-            raise ValueError("rate_weight and gate_lr_factor cannot be negative")
-        self.rate_weight, self.gate_lr_factor = rate_weight, gate_lr_factor
+        if min(rate_weight, gate_lr_factor, pretrained_lr_factor) < 0:
+            raise ValueError(
+                "rate_weight, gate_lr_factor and pretrained_lr_factor cannot be negative"
+            )
+        self.rate_weight = rate_weight
+        self.gate_lr_factor = gate_lr_factor
+        self.pretrained_lr_factor = pretrained_lr_factor
         self._force_gates()
         self._calibration: Tensor | None = None
         self._calibrated_at = -1
@@ -77,17 +84,31 @@ class AdaNetClassifier(Classifier):
             gate.always_open.fill_(target == 1)
 
     def build_optimizer(self) -> Optimizer:
-        of_gates = {parameter for gate in self.gates.values() for parameter in gate.parameters()}
+        of_gates = set(nn.ModuleList(self.gates.values()).parameters())
+        others = set(self.network.parameters()) - of_gates
+        pretrained = set()
+        if getattr(self.network, "is_pretrained", False):
+            pretrained = others - set(self.network.get_submodule("head").parameters())
+        parts = [
+            (others - pretrained, {"gates": False}),
+            (of_gates, {"gates": True}),
+            (pretrained, {"gates": False, "pretrained": True}),
+        ]
         groups = [
-            group | {"params": parameters, "gates": gates}
-            for gates in (False, True)
+            group | marks | {"params": parameters}
+            for members, marks in parts
             for group in decay_groups(self.network)
-            if (parameters := [p for p in group["params"] if (p in of_gates) == gates])
+            if (parameters := [p for p in group["params"] if p in members])
         ]
         optimizer = self.make_optimizer(groups)
         for group in optimizer.param_groups:
             if group["gates"]:
                 group["lr"] = group["lr"] * self.gate_lr_factor
+            elif group.get("pretrained"):
+                group["lr"] = group["lr"] * self.pretrained_lr_factor
+                # On a CPU, Muon's step for filters this wide costs many times the rest of a batch.
+                if "use_fallback" in group:
+                    group["use_fallback"] = True
         return optimizer
 
     def default_callbacks(self) -> list[Callback]:
@@ -172,10 +193,10 @@ class AdaNetClassifier(Classifier):
         self.calibrate(images for images, _ in batches)
 
     def restored_arguments(self, training: bool) -> list[str]:
-        return [
-            *super().restored_arguments(training),
-            "gate_lr_factor" if training else "target_rate",
-        ]
+        own = ["gate_lr_factor" if training else "target_rate"]
+        if training and hasattr(self.network, "is_pretrained"):
+            own.append("pretrained_lr_factor")
+        return [*super().restored_arguments(training), *own]
 
     def expected_initial_loss(self, data: Any) -> float | None:
         guessing = super().expected_initial_loss(data)
