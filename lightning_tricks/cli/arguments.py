@@ -1,5 +1,6 @@
 """Reading a command line ahead of the parser, and finding the shipped configs."""
 
+import json
 from argparse import ArgumentError
 from collections.abc import Callable, Sequence
 from difflib import get_close_matches
@@ -42,6 +43,31 @@ def with_config_paths(args: Sequence[str]) -> list[str]:
             f"--config={config_path(value or next(remaining, ''))}" if is_config else arg
         )
     return resolved
+
+
+def with_deep_nulls(args: Sequence[str]) -> list[str]:
+    """Write `null` for an argument of a part as a mapping. jsonargparse would pass on `"None"`.
+
+    >>> with_deep_nulls(["--model.network.backbone", "null", "--model.weights=null"])
+    ['--model={"network": {"backbone": null}}', '--model.weights=null']
+    """
+    rewritten = []
+    remaining = list(args)
+    while remaining:
+        arg = remaining.pop(0)
+        flag, equals, value = arg.partition("=")
+        section, *keys = flag.split(".")
+        is_deep = section in ("--model", "--data") and len(keys) - keys.count("init_args") > 1
+        if not (is_deep and ([value] if equals else remaining[:1]) == ["null"]):
+            rewritten.append(arg)
+            continue
+        if not equals:
+            remaining.pop(0)
+        nested: object = None
+        for key in reversed(keys):
+            nested = {key: nested}
+        rewritten.append(f"{section}={json.dumps(nested)}")
+    return rewritten
 
 
 def output_path(*suffixes: str) -> Callable[[str], Path]:

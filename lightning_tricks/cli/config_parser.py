@@ -13,6 +13,7 @@ from jsonargparse.typing import PositiveInt, register_type
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
+from lightning_tricks.cli.arguments import with_deep_nulls
 from lightning_tricks.cli.config_texts import config_files, decoded
 from lightning_tricks.cli.errors import chain
 from lightning_tricks.cli.parse_errors import in_short
@@ -89,7 +90,7 @@ class ConfigParser(LightningCLI):
                 f"--config={yaml.safe_dump(base, default_flow_style=True, sort_keys=False)}"
             )
         try:
-            parsed = self.parser.parse_args([*first, *decoded(args)])
+            parsed = self.parser.parse_args([*first, *with_deep_nulls(decoded(args))])
         except ArgumentError as error:
             message = in_short(str(error), list(self.parser._option_string_actions))
             raise ValueError(f"{self._culprit(first, args, error)}{message}") from error
@@ -109,7 +110,7 @@ class ConfigParser(LightningCLI):
 
     def _error(self, args: Sequence[str]) -> str | None:
         try:
-            self.parser.parse_args(decoded(args))
+            self.parser.parse_args(with_deep_nulls(decoded(args)))
         except ArgumentError as error:
             return str(error)
         return None
