@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 Padding = Literal["constant", "reflect"]
+MAX_STRETCH = 1.1
 
 
 def random_shift(images: Tensor, pixels: int, padding: Padding = "constant") -> Tensor:
@@ -20,6 +21,19 @@ def random_shift(images: Tensor, pixels: int, padding: Padding = "constant") -> 
     runs = padded.view(-1).unfold(0, (height - 1) * row + width, 1)
     crops = runs.index_select(0, (corners + top * row + left).view(-1))
     return crops.unfold(1, width, row).view(images.shape)
+
+
+def random_crop(images: Tensor, min_area: float) -> Tensor:
+    """Enlarge a random part of each float image, as `RandomResizedCrop` does, to the full size."""
+    count = len(images)
+    area, aspect, *place = torch.rand(4, count, device=images.device)
+    side = (min_area + (1 - min_area) * area).sqrt()
+    stretch = MAX_STRETCH ** (2 * aspect - 1)
+    extent = torch.stack([side * stretch, side / stretch], 1).clamp_max(1)
+    centre = (1 - extent) * (2 * torch.stack(place, 1) - 1)
+    affine = torch.cat([extent.diag_embed(), centre[..., None]], 2)
+    grid = F.affine_grid(affine, list(images.shape), align_corners=False)
+    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
 
 def random_flip(images: Tensor) -> Tensor:

@@ -10,7 +10,12 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from lightning_tricks.data.batch_augmentation import Padding, random_flip, random_shift
+from lightning_tricks.data.batch_augmentation import (
+    Padding,
+    random_crop,
+    random_flip,
+    random_shift,
+)
 from lightning_tricks.data.decoding import (
     Size,
     UnreadableImageError,
@@ -124,6 +129,7 @@ class FinishBatch:
     shift: float = 0.0
     padding: Padding = "constant"
     flip: bool = False
+    crop: float = 1.0
     _statistics: dict[Any, tuple[Tensor, Tensor]] = field(default_factory=dict, init=False)
 
     def __call__(self, batch: Batch) -> Batch:
@@ -134,6 +140,8 @@ class FinishBatch:
             images = random_flip(images)
         mean, scale = self._mean_and_scale(images)
         images = images.to(torch.float32, memory_format=torch.contiguous_format)
+        if self.crop < 1:
+            images = random_crop(images, self.crop)
         return images.sub_(mean).mul_(scale), labels.float() if labels.ndim == 2 else labels
 
     def _mean_and_scale(self, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -148,4 +156,4 @@ class FinishBatch:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A worker must not be sent tensors of the device.
-        return type(self), (self.format, self.shift, self.padding, self.flip)
+        return type(self), (self.format, self.shift, self.padding, self.flip, self.crop)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import v2
 
 from lightning_tricks.core.preserve import preserved_rng, seed_generators
+from lightning_tricks.data.amounts import crop_for
 from lightning_tricks.data.batch_augmentation import Padding
 from lightning_tricks.data.batches import Batch, FinishBatch, ImageBatches, ImageReader
 from lightning_tricks.data.classification.layout import read_test_folder
@@ -46,6 +47,7 @@ from lightning_tricks.data.sources import is_fixed, read_source
 from lightning_tricks.data.split_data import SplitData
 from lightning_tricks.data.split_names import SPLITS
 from lightning_tricks.data.summary import DataSummary
+from lightning_tricks.data.transform_chain import chained
 from lightning_tricks.data.unrecorded_split import UnrecordedSplit
 from lightning_tricks.data.verifying import readable_inputs, readable_rows
 from lightning_tricks.storage.described import Described
@@ -69,7 +71,8 @@ class ImageData(SplitData):
             split; or `hf:<name>` for one that Hugging Face's `load_dataset` is to load.
         batch_size: Images in a batch, in each process.
         val_fraction: Share of the images held out for validation when there is no such split.
-            Each image's content decides its side, so the share is met on average.
+            Each image's content decides its side, so the share is met on average. `auto` is a
+            tenth, but at least 50 images, up to a fifth, and at most 2,000.
         split_seed: Seed of that choice. It is apart from the run's seed, so that runs compare.
         test_root: A folder of labelled images to test on, in place of the root's test split.
         image_size: Side, or height and width, to which images are scaled and centre-cropped.
@@ -104,6 +107,8 @@ class ImageData(SplitData):
         names: A file with a class on each line. Numbers, as labels or folders, count these from 0.
         levels: The values that become black and white in images of more than eight bits. By
             default they are measured on the training split.
+        crop: Show a random part of each training image, of at least this share of its area, at the
+            full size. `auto` is 0.6, or 0.8 from 5,000 images on.
     """
 
     SOURCE_ARGUMENTS = ("root", "test_root", "allow_unlabelled")
@@ -113,7 +118,7 @@ class ImageData(SplitData):
         self,
         root: str | Path | Dataset[Any] | dict[str, Dataset[Any]] = "digits",
         batch_size: int = 128,
-        val_fraction: float = 0.1,
+        val_fraction: float | Literal["auto"] = 0.1,
         split_seed: int = 0,
         test_root: str | Path | None = None,
         image_size: int | tuple[int, int] | Literal["original"] | None = None,
@@ -141,6 +146,7 @@ class ImageData(SplitData):
         multi_label: bool | None = None,
         names: str | Path | None = None,
         levels: tuple[float, float] | None = None,
+        crop: float | Literal["auto"] = 1.0,
     ) -> None:
         objects = None if isinstance(root, str | os.PathLike) else root
         name = str(root) if objects is None else stand_in(objects)
@@ -159,7 +165,7 @@ class ImageData(SplitData):
             names,
             allow_unlabelled,
         )
-        if not 0 <= val_fraction < 1:
+        if val_fraction != "auto" and not 0 <= val_fraction < 1:
             raise ValueError(f"val_fraction must be in [0, 1), not {val_fraction}")
         if not 0 < train_fraction <= 1:
             raise ValueError(f"train_fraction must be in (0, 1], not {train_fraction}")
@@ -168,6 +174,9 @@ class ImageData(SplitData):
         self.fold, self.train_fraction, self.subset_seed = fold, train_fraction, subset_seed
         if not 0 <= shift <= 0.5:
             raise ValueError(f"shift is a share of the side, from 0 to 0.5, not {shift}")
+        if crop != "auto" and not 0 < crop <= 1:
+            raise ValueError(f"crop is a share of the area, above 0 and up to 1, not {crop}")
+        self.crop = crop
         self.test_root, self.download_dir = test_root, str(download_dir)
         self.val_fraction, self.split_seed = val_fraction, split_seed
         self.shift, self.padding, self.flip, self.verify = shift, padding, flip, verify
@@ -179,28 +188,10 @@ class ImageData(SplitData):
             self._chosen["levels"] = read_levels(levels)
         if image_size is not None:
             self._chosen["size"] = None if image_size == "original" else as_size(image_size)
-        self._train_transform = self._compose(train_transforms or [])
-        self._eval_transform = self._compose(eval_transforms or [])
+        self._train_transform = chained(train_transforms or [], self._chosen)
+        self._eval_transform = chained(eval_transforms or [], self._chosen)
         self._chosen |= {key: list(value) for key, value in (("mean", mean), ("std", std)) if value}
         self._restored: dict[str, Any] = {}
-
-    def _compose(self, transforms: list[v2.Transform]) -> v2.Compose | None:
-        """Chain the transforms. Their choice of normalisation or channels holds for all splits."""
-        steps: list[v2.Transform] = []
-        for step in transforms:
-            if isinstance(step, v2.Normalize):
-                self._chosen |= {"mean": list(step.mean), "std": list(step.std)}
-            elif isinstance(step, v2.Grayscale) and step.num_output_channels == 1:
-                self._chosen["channels"] = 1
-            elif isinstance(step, v2.MixUp | v2.CutMix):
-                raise ValueError("MixUp and CutMix change the labels: set them on the Classifier.")
-            elif isinstance(step, v2.Compose):
-                steps += filter(None, [self._compose(step.transforms)])
-            else:
-                steps.append(step)
-                if isinstance(step, v2.RGB | v2.Grayscale):
-                    self._chosen["channels"] = 3
-        return v2.Compose([*steps, v2.ToImage(), v2.ToPureTensor()]) if steps else None
 
     @cached_property
     def listing(self) -> Listing:
@@ -255,7 +246,7 @@ class ImageData(SplitData):
     @property
     def settings(self) -> SplitSettings:
         return SplitSettings.of(
-            self.val_fraction, self.split_seed, self.fold, self.train_fraction, self.subset_seed
+            self._val_share(), self.split_seed, self.fold, self.train_fraction, self.subset_seed
         )
 
     def _rule(self) -> Sides:
@@ -437,8 +428,18 @@ class ImageData(SplitData):
         workers = 0 if in_memory else self._workers()
         finish = FinishBatch(self.format)
         if train:
-            finish = replace(finish, shift=self.shift, padding=self.padding, flip=self.flip)
+            crop = crop_for(len(dataset)) if self.crop == "auto" else self.crop
+            finish = FinishBatch(self.format, self.shift, self.padding, self.flip, crop)
         return self._batched(dataset, train, workers, on_device=finish)
+
+    def unaugmented_batches(self, limit: int) -> Iterator[Batch]:
+        """Yield the same sample of training images at each call, as evaluation would show them."""
+        train = self.dataset("train")
+        plain = ImageBatches(train.images, train.labels, self._eval_transform)
+        finish = FinishBatch(self.format)
+        rows = torch.randperm(len(plain), generator=torch.Generator().manual_seed(0))
+        for batch in rows[:limit].split(self.batch_size):
+            yield finish(plain.__getitems__(batch.tolist()))
 
     @property
     def network_arguments(self) -> dict[str, Any]:
@@ -460,9 +461,14 @@ class ImageData(SplitData):
         if self._eval_transform:
             # It is None where a transform has no plain description.
             steps["transforms"] = self.stored_arguments().get("eval_transforms")
-        steps["input_size"] = list(self.example_images(1, torch.Generator()).shape[2:])
+        steps["input_size"] = list(self.input_size)
         steps["pixel_range"] = [0, 1]
         return {"classes": self.class_names, "preprocessing": steps}
+
+    @property
+    def input_size(self) -> tuple[int, ...]:
+        """The height and width of an evaluation batch, after any transforms."""
+        return tuple(self.example_images(1, torch.Generator()).shape[2:])
 
     def example_images(self, count: int, rng: torch.Generator) -> Tensor:
         """Return noise in the shape of an evaluation batch, without touching the dataset."""

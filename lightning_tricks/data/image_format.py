@@ -50,6 +50,16 @@ class ImageFormat:
         return images.mul(std).add_(mean)
 
 
+def read_size(stored: Any) -> Size | None:
+    match stored:
+        case None:
+            return None
+        case (int(height), int(width)) if min(height, width) > 0:
+            check_batch_pixels(1, (height, width))
+            return height, width
+    raise ValueError("The stored image size must be a positive height and width.")
+
+
 def read_format(state: Mapping[str, Any]) -> dict[str, Any]:
     """Return the fields of an `ImageFormat` from a stored state, trusting nothing about it."""
     fields: dict[str, Any] = {"classes": read_class_names(state)}
@@ -57,14 +67,7 @@ def read_format(state: Mapping[str, Any]) -> dict[str, Any]:
     if not (isinstance(channels, int) and channels in (1, 3)):
         raise ValueError("The stored channels must be 1 or 3.")
     fields["channels"] = channels
-    match state.get("size", "absent"):
-        case None:
-            fields["size"] = None
-        case (int(height), int(width)) if min(height, width) > 0:
-            check_batch_pixels(1, (height, width))
-            fields["size"] = height, width
-        case _:
-            raise ValueError("The stored image size must be a positive height and width.")
+    fields["size"] = read_size(state.get("size", "absent"))
     for name in "mean", "std":
         values = state.get(name)
         if not (isinstance(values, list | tuple) and len(values) in (1, channels)):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, Literal, Self
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from lightning_tricks.data.amounts import val_fraction_for
 from lightning_tricks.data.division import Division, Part
 from lightning_tricks.data.facts import SplitFacts
 from lightning_tricks.data.identities import Identities, Keys
@@ -51,6 +52,7 @@ class SplitData(Described, LightningDataModule):
     TEST_REMEDY = ""
 
     config_section = "data"
+    val_fraction: float | Literal["auto"]
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -131,6 +133,14 @@ class SplitData(Described, LightningDataModule):
         raise NotImplementedError
 
     # The splits.
+
+    def _val_share(self) -> float:
+        if self.val_fraction != "auto":
+            return self.val_fraction
+        # A run keeps its share when images are added, so that none changes sides.
+        if isinstance(self._history, SplitRecord):
+            return self._history.settings.val_fraction
+        return val_fraction_for(self.listing.count("train"))
 
     @cached_property
     def _division(self) -> Division:

@@ -27,6 +27,7 @@ from lightning_tricks.data.detection.reading import (
     read_annotations,
 )
 from lightning_tricks.data.detection.scenes import digit_scenes
+from lightning_tricks.data.detection.sizing import side_for
 from lightning_tricks.data.detection.splitting import split_entries
 from lightning_tricks.data.detection.stored import Categories, StoredFormat
 from lightning_tricks.data.facts import DataFacts
@@ -71,9 +72,11 @@ class DetectionData(SplitData):
         root: A folder with images and annotations, or `digits` for scenes made of digits.
         batch_size: Images in a batch, in each process.
         val_fraction: Share of the images held out for validation when there is no such split.
-            Each image's content decides its side, so the share is met on average.
+            Each image's content decides its side, so the share is met on average. `auto` is a
+            tenth, but at least 50 images, up to a fifth, and at most 2,000.
         split_seed: Seed of that choice. It is apart from the run's seed, so that runs compare.
-        image_size: Side, or height and width, of the canvas into which images are fitted.
+        image_size: Side, or height and width, of the canvas into which images are fitted. `auto`
+            is the side from 224 to 480 at which the small objects get 30 pixels.
         channels: 1 or 3.
         augmentation: What happens to training images; None only resizes them.
         annotations: The file or folder to read, or one for each of `train`, `val` and `test`.
@@ -114,9 +117,9 @@ class DetectionData(SplitData):
         self,
         root: str | Path = "digits",
         batch_size: int = 16,
-        val_fraction: float = 0.1,
+        val_fraction: float | Literal["auto"] = 0.1,
         split_seed: int = 0,
-        image_size: int | tuple[int, int] = 416,
+        image_size: int | tuple[int, int] | Literal["auto"] = 416,
         channels: Literal[1, 3] = 3,
         augmentation: BoxAugmentation | None = MILD,
         annotations: str | Path | dict[str, str] | None = None,
@@ -133,7 +136,7 @@ class DetectionData(SplitData):
         long_rows: LongRows | None = None,
     ) -> None:
         super().__init__(root, batch_size, num_workers)
-        if not 0 <= val_fraction <= 1:
+        if val_fraction != "auto" and not 0 <= val_fraction <= 1:
             raise ValueError(f"val_fraction must be from 0 to 1, not {val_fraction}")
         for given in annotations, images, lists:
             if isinstance(given, dict) and not given.keys() <= set(SPLITS):
@@ -147,7 +150,7 @@ class DetectionData(SplitData):
         _check_choice("long_rows", long_rows, LongRows)
         self.val_fraction = val_fraction
         self.split_seed = split_seed
-        self.size: Size = as_size(image_size)
+        self._chosen_size = None if image_size == "auto" else as_size(image_size)
         self.channels = channels
         self.augmentation = augmentation
         self.annotations = annotations
@@ -218,7 +221,7 @@ class DetectionData(SplitData):
 
     @property
     def settings(self) -> SplitSettings:
-        return SplitSettings.of(self.val_fraction, self.split_seed)
+        return SplitSettings.of(self._val_share(), self.split_seed)
 
     def _rule(self) -> Sides:
         keys = self.listing.identities("train").keys
@@ -236,6 +239,16 @@ class DetectionData(SplitData):
     @property
     def class_names(self) -> list[str]:
         return self.categories.classes
+
+    @property
+    def size(self) -> Size:
+        """The height and width of the canvas."""
+        stored = self._restored.size if self._restored else None
+        return self._chosen_size or stored or self._measured_size
+
+    @cached_property
+    def _measured_size(self) -> Size:
+        return as_size(side_for(self._split("train")))
 
     @property
     def resize(self) -> Resize:
@@ -273,7 +286,8 @@ class DetectionData(SplitData):
         return View(self.channels, self.size, self.resize, self.levels)
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"resize": self.resize, "levels": self.levels, "split": self._split_state()}
+        state: dict[str, Any] = {"resize": self.resize, "levels": self.levels, "size": self.size}
+        state["split"] = self._split_state()
         return asdict(self.categories) | state | {"predates_doubts": self._predates_doubts}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -287,6 +301,8 @@ class DetectionData(SplitData):
         boxes = sum(len(split.own_boxes()[0]) for split in self.splits.values())
         colour = "grey" if self.channels == 1 else "colour"
         size = f"{self.size[1]}x{self.size[0]}, {colour}, resized by {self.resize}"
+        if self._chosen_size is None:
+            size += ", to suit the sizes of the boxes (image_size auto)"
         if self.levels:
             size += f", levels {self.levels[0]:g} to {self.levels[1]:g}"
         splits = self._split_summaries(self._contents.origins)

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Self, get_args
 
+from lightning_tricks.data.decoding import Size
 from lightning_tricks.data.detection.canvas import Resize
+from lightning_tricks.data.image_format import read_size
 from lightning_tricks.data.labelled import read_class_names
 from lightning_tricks.data.levels import Levels, read_levels
 
@@ -27,6 +29,7 @@ class StoredFormat:
     resize: Resize
     levels: Levels | None
     predates_doubts: bool
+    size: Size | None
 
     @classmethod
     def read(cls, state: dict[str, Any]) -> Self:
@@ -42,4 +45,5 @@ class StoredFormat:
             raise ValueError("The stored resize must be letterbox or stretch.")
         levels = read_levels(state.get("levels"))
         predates_doubts = state.get("predates_doubts", "resize" not in state) is True
-        return cls(Categories(classes, list(ids)), resize, levels, predates_doubts)
+        size = read_size(state.get("size"))
+        return cls(Categories(classes, list(ids)), resize, levels, predates_doubts, size)
