@@ -6,40 +6,13 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_tricks.analysis.logistic import fit_linear
 from lightning_tricks.core.names import Patterns, match_names
 from lightning_tricks.core.preserve import preserved_buffers_and_modes
 
 Batches = Iterable[Sequence[Tensor]]
-
-
-def fit_linear(features: Tensor, labels: Tensor, decay: float = 1e-3) -> nn.Module:
-    """Return multinomial logistic regression on standardised features, fitted by L-BFGS."""
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        features, labels = features.float().cpu().clone(), labels.cpu().clone()
-        mean, std = features.mean(0), features.std(0).nan_to_num().clamp_min(1e-6)
-        scaled = (features - mean) / std
-        linear = nn.utils.skip_init(nn.Linear, len(mean), int(labels.max()) + 1)
-        for parameter in linear.parameters():
-            nn.init.zeros_(parameter)
-        optimizer = torch.optim.LBFGS(
-            linear.parameters(), max_iter=100, line_search_fn="strong_wolfe"
-        )
-
-        def loss() -> Tensor:
-            optimizer.zero_grad()
-            value = (
-                F.cross_entropy(linear(scaled), labels) + decay / 2 * linear.weight.square().sum()
-            )
-            value.backward()
-            return value.detach()
-
-        optimizer.step(loss)
-        linear.requires_grad_(False).weight.div_(std)
-        linear.bias.sub_(linear.weight @ mean)
-    return linear
 
 
 def linear_accuracy(train: Sequence[Tensor], test: Sequence[Tensor]) -> float:

@@ -20,6 +20,7 @@ from lightning_tricks.callbacks.monitors.spectral_monitor import SpectralMonitor
 from lightning_tricks.callbacks.natural_gradient import NaturalGradient
 from lightning_tricks.callbacks.orthogonal import OrthogonalRegularization
 from lightning_tricks.callbacks.penalties import MaxNorm, WeightPenalty, WeightStandardization
+from lightning_tricks.callbacks.probed_fine_tuning import LinearProbeFineTuning
 from lightning_tricks.callbacks.scaled_rate import ScaledRate
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "GradientClipping",
     "Initialization",
     "LearningCurves",
+    "LinearProbeFineTuning",
     "MaxNorm",
     "NaturalGradient",
     "OrthogonalRegularization",

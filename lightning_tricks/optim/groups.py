@@ -25,6 +25,18 @@ def decay_groups(network: nn.Module) -> list[dict[str, Any]]:
     return [group for group in groups if group["params"]]
 
 
+def marked(groups: list[dict[str, Any]], part: nn.Module, mark: str) -> list[dict[str, Any]]:
+    """Split parameter groups into those outside a part and those inside, which `mark` tells."""
+    inside = set(part.parameters())
+    halves = []
+    for is_inside in False, True:
+        for group in groups:
+            members = [weight for weight in group["params"] if (weight in inside) == is_inside]
+            if members:
+                halves.append(group | {"params": members, mark: is_inside})
+    return halves
+
+
 def use_fused_kernels(optimizer: Optimizer) -> None:
     """Switch torch's SGD, Adam and AdamW to their fused kernels, unless the caller chose.
 

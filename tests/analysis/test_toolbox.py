@@ -6,7 +6,7 @@ from torch import nn
 
 from lightning_tricks.analysis import WeightPath, initialize, rescale, sharpness, signal_propagation
 from lightning_tricks.analysis.initialization import weighted_layers
-from lightning_tricks.analysis.probing import fit_linear
+from lightning_tricks.analysis.logistic import fit_linear
 from lightning_tricks.data import ImageData, PCALighting
 from lightning_tricks.layers import (
     ConstantVarianceBlock,
