@@ -24,7 +24,7 @@ data:
   init_args:
     image_size: 32
     batch_size: 256
-    val_fraction: 0.05
+    val_fraction: auto
     shift: 0.07
     flip: true
 trainer:

@@ -30,7 +30,7 @@ data:
   init_args:
     image_size: 32
     batch_size: 256
-    val_fraction: 0.04
+    val_fraction: auto
     shift: 0.125
     padding: reflect
     flip: true

@@ -1,5 +1,6 @@
-# Fine-tune a pretrained timm model on any --data.root: the head first, then all of it.
-# It downloads the weights. Choose others with --model.network.model_name.
+# Fine-tune a pretrained timm model on --data.root, from a linear probe. It downloads the weights.
+# Choose others with --model.network.model_name: they set the image size and the normalisation.
+# The number of images sets the epochs. Add --data.flip true if a mirror image keeps its class.
 seed_everything: 0
 model:
   class_path: lightning_tricks.tasks.Classifier
@@ -9,19 +10,17 @@ model:
       init_args: {model_name: resnet18.a1_in1k, pretrained: true}
     optimizer:
       class_path: torch.optim.AdamW
-      init_args: {lr: 0.003, weight_decay: 0.01}
-    scheduler: lightning_tricks.optim.WarmupDecay
+      init_args: {lr: 0.001, weight_decay: 0.01}
+    scheduler:
+      class_path: lightning_tricks.optim.WarmupDecay
+      init_args: {warmup: 0.1}
 data:
   class_path: lightning_tricks.data.ImageData
   init_args:
-    batch_size: 64
-    channels: 3
-    mean: [0.485, 0.456, 0.406]
-    std: [0.229, 0.224, 0.225]
-    shift: 0.1
-    flip: true
+    root: ???
+    batch_size: 32
+    val_fraction: auto
+    crop: auto
 trainer:
-  max_epochs: 3
   callbacks+:
-    - class_path: lightning_tricks.callbacks.FineTuning
-      init_args: {start: 0.2, lr_factor: 0.3}
+    - class_path: lightning_tricks.callbacks.LinearProbeFineTuning

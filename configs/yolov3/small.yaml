@@ -1,16 +1,17 @@
 # YOLOv3-tiny for any --data.root, sized for under ten minutes on two CPU cores.
-# It is meant to start from pretrained weights: add --model.weights yolov3-tiny.weights.
+# It downloads a ResNet-18 for its backbone, unless you add --model.weights yolov3-tiny.weights.
 seed_everything: 0
 model:
   class_path: lightning_tricks.tasks.Detector
   init_args:
     network:
       class_path: lightning_tricks.networks.YOLOv3
-      init_args: {variant: tiny, reach: 2.0}
+      init_args: {variant: tiny, backbone: auto, reach: 2.0}
     optimizer:
       class_path: torch.optim.AdamW
       init_args: {lr: 0.002, weight_decay: 0.05}
     scheduler: lightning_tricks.optim.WarmupDecay
+    backbone_lr_factor: auto
     fit_anchors: true
     assigner:
       class_path: lightning_tricks.losses.NearbyAnchors
@@ -24,7 +25,8 @@ model:
 data:
   class_path: lightning_tricks.data.DetectionData
   init_args:
-    image_size: 480
+    image_size: auto
+    val_fraction: auto
     batch_size: 4
     augmentation: {scale: 1.2, mosaic: 0.3}
 trainer:

@@ -11,9 +11,12 @@ from lightning_tricks.deploy.darknet_files import read_darknet_weights
 from lightning_tricks.layers import CPConv2d
 from lightning_tricks.layers.yolo_head import CLASSES
 from lightning_tricks.networks import Darknet
-from lightning_tricks.storage.weight_files import put_weights, read_weights, require_fit
-
-TORCH_SUFFIXES = (".ckpt", ".pt", ".pth", ".safetensors")
+from lightning_tricks.storage.weight_files import (
+    TORCH_SUFFIXES,
+    put_weights,
+    read_weights,
+    require_fit,
+)
 
 
 def start_from(network: Darknet, path: Path, backbone_only: bool = False) -> str:

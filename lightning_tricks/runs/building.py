@@ -19,6 +19,12 @@ from lightning_tricks.runs.linking import (
     link_task,
     size_torchvision_heads,
 )
+from lightning_tricks.runs.pretrained import (
+    choose_backbone,
+    link_image_size,
+    link_length,
+    link_pretrained_input,
+)
 from lightning_tricks.storage.checkpoints import Checkpoint, Config
 from lightning_tricks.storage.described import Described
 from lightning_tricks.storage.formats import ARGUMENT_KEYS
@@ -109,11 +115,15 @@ def build_new(
 ) -> tuple[LightningModule, LightningDataModule | None]:
     """Build the `model` and `data` of a new run, and write back what they decided."""
     data = None
+    choose_backbone(config)
     if config.get("data"):
         link_data(config)
+        link_pretrained_input(config)
         data = _cached_data(config["data"], builder, cache or DataCache())
         decided = getattr(data, "network_arguments", {})
         link_networks(config, decided)
+        link_image_size(config, data)
+        link_length(config, data)
         link_task(config, data)
         size_torchvision_heads(config, decided)
         _refuse_validation_that_trained(config, data)

@@ -7,6 +7,8 @@ from lightning_tricks.storage.checkpoints import Config
 from lightning_tricks.storage.files import read_text
 
 PART_ARGUMENTS = "network", "generator", "discriminator", "preprocess"
+#: What a recipe puts where the user must give a value, as in OmegaConf.
+MISSING = "???"
 CLASSIFIER = "lightning_tricks.tasks.Classifier"
 CLASSIFIER_AT_HOME = "lightning_tricks.tasks.classifier.Classifier"
 
@@ -26,11 +28,18 @@ def is_ours(description: Config) -> bool:
     return description["class_path"].startswith("lightning_tricks.")
 
 
+def is_timm_model(description: Config) -> bool:
+    path = description["class_path"]
+    return path.startswith("timm.") and path.endswith(".create_model")
+
+
 def link_data(config: Config) -> None:
     """Give one of our DataModules what the networks and the seed decide, and absolute folders."""
     if not is_ours(config["data"]):
         return
     arguments = config["data"].setdefault("init_args", {})
+    if arguments.get("root") == MISSING:
+        raise ValueError("This recipe has no data of its own. Name your folder, with --data.root.")
     parts = parts_of(config)
     for name in "root", "test_root":
         given = arguments.get(name)
@@ -86,7 +95,7 @@ def _link_generator(data: dict[str, Any], parts: dict[str, Config]) -> None:
 def link_networks(config: Config, decided: dict[str, Any]) -> None:
     """Set each of the data's `network_arguments` in the networks that take it."""
     for part in parts_of(config).values():
-        if part["class_path"].startswith("timm.") and part["class_path"].endswith(".create_model"):
+        if is_timm_model(part):
             sizes = {"num_classes": "num_classes", "in_chans": "in_channels"}
             given = {theirs: decided[ours] for theirs, ours in sizes.items() if ours in decided}
             part["dict_kwargs"] = part.get("dict_kwargs", {}) | given

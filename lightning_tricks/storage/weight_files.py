@@ -14,6 +14,8 @@ from lightning_tricks.storage.files import replacing
 from lightning_tricks.storage.paths import may_map
 from lightning_tricks.storage.torch_files import read_torch_file
 
+TORCH_SUFFIXES = (".ckpt", ".pt", ".pth", ".safetensors")
+
 
 def write_safetensors(path: Path, weights: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
     # Copies, since safetensors refuses tied weights and channels-last layout.

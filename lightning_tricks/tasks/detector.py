@@ -12,6 +12,7 @@ from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_tricks.analysis import anchors
 from lightning_tricks.analysis.average_precision import AveragePrecision
@@ -28,7 +29,8 @@ from lightning_tricks.layers.yolo_head import Predictions
 from lightning_tricks.losses import WeightedSum, YOLOLoss
 from lightning_tricks.losses.truths import Truths
 from lightning_tricks.networks import Darknet
-from lightning_tricks.optim.groups import decay_groups
+from lightning_tricks.optim.groups import decay_groups, marked
+from lightning_tricks.optim.pretrained_rates import pretrained_lr_factor
 from lightning_tricks.reporting import publish_figure
 from lightning_tricks.reporting.box_plots import plot_precision_recall
 from lightning_tricks.reporting.page import Section
@@ -74,6 +76,8 @@ class Detector(CalibratedTask):
         max_detections: Most boxes for an image.
         box_voting: IoU from which suppressed boxes are averaged into the one that stays.
         compile: Compile the training step, as in `Classifier`.
+        backbone_lr_factor: A timm backbone's learning rate as a multiple of the optimizer's. `auto`
+            suits pretrained weights, by their family and size.
     """
 
     monitor = "val/map"
@@ -102,8 +106,12 @@ class Detector(CalibratedTask):
         max_detections: int = 300,
         box_voting: float | None = None,
         compile: bool = False,
+        backbone_lr_factor: float | Literal["auto"] = 1.0,
     ) -> None:
         super().__init__(compile)
+        if backbone_lr_factor != "auto" and backbone_lr_factor < 0:
+            raise ValueError(f"backbone_lr_factor cannot be negative, as {backbone_lr_factor} is")
+        self.backbone_lr_factor = backbone_lr_factor
         if not (0 <= score_threshold < 1 and 0 < nms_threshold <= 1 and max_detections > 0):
             raise ValueError(
                 "score_threshold and nms_threshold must be from 0 to 1 and max_detections positive"
@@ -130,8 +138,21 @@ class Detector(CalibratedTask):
         return list(map(self.selection.suppress, candidates))
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        optimizer = self.make_optimizer(decay_groups(self))
-        return self.scheduled(optimizer, self.make_scheduler, self.scheduler_interval)
+        return self.scheduled(self.build_optimizer(), self.make_scheduler, self.scheduler_interval)
+
+    def build_optimizer(self) -> Optimizer:
+        backbone = getattr(self.network, "backbone", None)
+        factor = self.backbone_lr_factor
+        if backbone is None or factor == 1:
+            return self.make_optimizer(decay_groups(self))
+        optimizer = self.make_optimizer(marked(decay_groups(self), backbone, "backbone"))
+        if factor == "auto":
+            factor = pretrained_lr_factor(backbone, backbone.parameters(), optimizer)
+            rank_zero_info(f"The backbone learns at {factor:g} of the rate, to suit its weights.")
+        for group in optimizer.param_groups:
+            if group["backbone"]:
+                group["lr"] = group["lr"] * factor
+        return optimizer
 
     def setup(self, stage: str) -> None:
         self._checks_on_host = False

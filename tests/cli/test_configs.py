@@ -28,7 +28,7 @@ SMALL = {
     "biggan": f"{PHOTOS} --model.generator.width=2 --model.discriminator.width=2 "
     "--model.extractor=random_conv",
     "yolov3": "--data.root=set --data.image_size=64 --data.lists=null --data.batch_size=4 "
-    "--model.network.width=0.05",
+    "--model.network.width=0.05 --model.network.pretrained=false",
     "techniques": "--trainer.devices=1",
 }
 # A run of many short epochs with large gradients, on which every trick has something to do.
@@ -76,6 +76,9 @@ def test_every_recipe_takes_two_steps(name):
     flags = (
         "--trainer.max_steps=2 --trainer.accumulate_grad_batches=1 --trainer.limit_val_batches=2"
     )
+    if name.startswith("biggan"):
+        # Scores are withheld below 30 images.
+        flags += " --data.val_fraction=0.6 --trainer.limit_val_batches=1.0"
     fits = runner(
         [name], flags + " --data.batch_size=2" * name.endswith(("t/imagenet", "_imagenet"))
     )

@@ -100,7 +100,8 @@ class YOLOv3(Darknet):
     Args:
         num_classes: Kinds of object.
         variant: Three heads on Darknet-53, the same with pyramid pooling, or two on a small net.
-        backbone: Name of a timm model to carry the variant's neck and heads.
+        backbone: Name of a timm model to carry the variant's neck and heads. On the command line,
+            `auto` is a pretrained ResNet-18 or, with the task's `weights`, whatever those hold.
         pretrained: Download that model's weights.
         width: Factor on the number of filters.
         anchors: Widths and heights in input pixels, smallest first.
