@@ -96,6 +96,8 @@ def choose_metric(
     if mode not in (None, "min", "max"):
         raise ValueError(f"mode must be min or max, not {mode!r}")
     metric = metric or (monitor[0] if monitor else _only_candidate(logged))
+    if metric is None and not logged:
+        raise ValueError("Validation logged no score, so there is nothing to judge by.")
     if metric is None:
         raise ValueError(
             f"Choose what to judge by with --metric (metric= in Python), from {[*logged]}."

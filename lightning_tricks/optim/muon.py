@@ -1,9 +1,15 @@
 """Muon for convolutional networks."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from timm.optim import Muon
+from timm.optim.muon import _COEFFICIENTS, resolve_ns_coefficients, zeropower_via_newtonschulz
+from torch import Tensor
+
+from lightning_tricks.core.hardware import fastest_dtype
 
 
 class ConvMuon(Muon):
@@ -48,3 +54,47 @@ class ConvMuon(Muon):
             adjust_lr_fn="original",
             fallback_lr_scale=adamw_lr_factor,
         )
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        groups = self.param_groups
+        for group in groups:
+            if not group["use_fallback"]:
+                self._step_filters(group)
+        self.param_groups = [group for group in groups if group["use_fallback"]]
+        try:
+            # torch's wrapper would call the step's hooks a second time.
+            inspect.unwrap(Muon.step)(self)
+        finally:
+            self.param_groups = groups
+        return loss
+
+    def _step_filters(self, group: dict[str, Any]) -> None:
+        for weight in group["params"]:
+            if weight.grad is None:
+                continue
+            state = self.state[weight]
+            if "momentum_buffer" not in state:
+                state["momentum_buffer"] = torch.zeros_like(weight)
+            momentum = state["momentum_buffer"].lerp_(weight.grad, 1 - group["momentum"])
+            update = weight.grad.lerp(momentum, group["momentum"]).flatten(1)
+            scale = max(1, update.shape[0] / update.shape[1]) ** 0.5
+            weight.mul_(1 - group["lr"] * group["weight_decay"])
+            weight.add_(
+                _orthogonal(update, group).reshape(weight.shape), alpha=-group["lr"] * scale
+            )
+
+
+def _orthogonal(update: Tensor, group: dict[str, Any]) -> Tensor:
+    # timm's step always takes bf16, which is some twenty times slower on a CPU that emulates it.
+    is_emulated = update.is_cpu and fastest_dtype(update.device) != torch.bfloat16
+    return zeropower_via_newtonschulz(
+        update,
+        group["ns_steps"],
+        resolve_ns_coefficients(group["ns_coefficients"], _COEFFICIENTS),
+        eps=group["eps"],
+        safety_factor=group["safety_factor"],
+        dtype=torch.float32 if is_emulated else torch.bfloat16,
+    )

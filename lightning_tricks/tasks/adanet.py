@@ -106,7 +106,7 @@ class AdaNetClassifier(Classifier):
                 group["lr"] = group["lr"] * self.gate_lr_factor
             elif group.get("pretrained"):
                 group["lr"] = group["lr"] * self.pretrained_lr_factor
-                # On a CPU, Muon's step for filters this wide costs many times the rest of a batch.
+                # Muon moves a filter as far in its weakest direction as in its strongest.
                 if "use_fallback" in group:
                     group["use_fallback"] = True
         return optimizer

@@ -1,6 +1,10 @@
+import copy
+
 import pytest
 import timm
 import torch
+from timm.optim import Muon
+from torch import nn
 
 from lightning_tricks.networks import NFResNet
 from lightning_tricks.optim import ConvMuon, WarmupDecay
@@ -53,3 +57,25 @@ def test_conv_muon_orthogonalises_filters_and_gives_the_rest_to_adamw():
     )
     assert torch.equal(linear.weight.sign(), -linear.weight.grad.sign())
     assert linear.weight.abs().std() < 1e-5
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0), (torch.float32, 0.005)])
+def test_conv_muon_steps_as_timms_does_and_calls_a_hook_once(monkeypatch, dtype, tolerance):
+    monkeypatch.setattr("lightning_tricks.optim.muon.fastest_dtype", lambda device: dtype)
+    torch.manual_seed(0)
+    ours = nn.Sequential(nn.Conv2d(2, 24, 3), nn.Conv2d(24, 4, 3))
+    theirs = copy.deepcopy(ours)
+    optimizer = ConvMuon(ours.parameters())
+    pairs = list(zip(ours.parameters(), theirs.parameters(), strict=True))
+    twins = dict(pairs)
+    peer = Muon([g | {"params": [twins[p] for p in g["params"]]} for g in optimizer.param_groups])
+    calls = []
+    optimizer.register_step_pre_hook(lambda *_: calls.append(1))
+    for _ in range(3):
+        for weight, twin in pairs:
+            weight.grad = torch.randn_like(weight)
+            twin.grad = weight.grad.clone()
+        optimizer.step()
+        peer.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=tolerance, rtol=0)
+    assert len(calls) == 3
