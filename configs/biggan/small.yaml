@@ -32,7 +32,7 @@ data:
   class_path: lightning_tricks.data.ImageData
   init_args:
     batch_size: 32
-    val_fraction: 0.05
+    val_fraction: auto
 trainer:
   max_steps: 6000
   max_epochs: -1

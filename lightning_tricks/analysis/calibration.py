@@ -40,7 +40,10 @@ def fit_temperature(logits: Tensor, labels: Tensor) -> float | None:
 
 
 def best_threshold(
-    true_scores: Tensor, false_scores: Tensor, candidates: Sequence[float] = THRESHOLDS
+    true_scores: Tensor,
+    false_scores: Tensor,
+    candidates: Sequence[float] = THRESHOLDS,
+    usual: float | None = None,
 ) -> float | None:
     """Return the candidate with the best F1, or None if there is too little to go by.
 
@@ -48,6 +51,8 @@ def best_threshold(
         true_scores: The score of each label or box that is to be found.
         false_scores: The score of each answer that would be wrong.
         candidates: Rising thresholds. Of several that are best, the middle one has most margin.
+        usual: Go only as far from this as the evidence asks: to the nearest candidate whose F1
+            is within a standard error of the best.
     """
     if len(true_scores) < MIN_SAMPLES or not candidates:
         return None
@@ -56,6 +61,10 @@ def best_threshold(
     if not hits.any():
         return None
     f1 = 2 * hits.double() / (hits + alarms + len(true_scores))
+    if usual is not None:
+        error = (f1.max() * (1 - f1.max()) / len(true_scores)).sqrt()
+        good = (f1 >= f1.max() - error).nonzero()[:, 0].tolist()
+        return min((candidates[index] for index in good), key=lambda each: abs(each - usual))
     best = (f1 == f1.max()).nonzero()[:, 0]
     return candidates[int(best[len(best) // 2])]
 

@@ -42,6 +42,10 @@ class FineTuning(HeadAware):
         self._norms: list[nn.Module] = []
         self._before: dict[Tensor, Tensor] = {}
 
+    def step_factor(self) -> float:
+        """Return the share of the coming step that the lower layers take."""
+        return self.lr_factor
+
     def needs_head(self) -> bool:
         return not self.head
 
@@ -96,12 +100,11 @@ class FineTuning(HeadAware):
         self._hold_back()
 
     def _hold_back(self) -> None:
+        is_slowed = self.step_factor() < 1
         for parameter in self._lower:
             if self._frozen:
                 parameter.grad = None
-            elif (
-                self.lr_factor < 1 and parameter.grad is not None and parameter not in self._before
-            ):
+            elif is_slowed and parameter.grad is not None and parameter not in self._before:
                 self._before[parameter] = shards.local(parameter).clone()
 
     @torch.no_grad()
@@ -109,7 +112,7 @@ class FineTuning(HeadAware):
         super().on_train_batch_end(*args)
         while self._before:
             parameter, before = self._before.popitem()
-            shards.local(parameter).lerp_(before, 1 - self.lr_factor)
+            shards.local(parameter).lerp_(before, 1 - self.step_factor())
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._freeze(trainer, False)

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn
 
 from lightning_tricks.analysis.logistic import fit_head
 from lightning_tricks.callbacks.base import Stateful
 from lightning_tricks.callbacks.disarming import prepared
 from lightning_tricks.callbacks.fine_tuning import FineTuning
-from lightning_tricks.callbacks.inputs import chosen_network
+from lightning_tricks.callbacks.inputs import dry_run
 from lightning_tricks.callbacks.replay import training_batches
 from lightning_tricks.core import shards
 from lightning_tricks.core.head import RunOrder
@@ -29,20 +29,28 @@ class LinearProbeFineTuning(FineTuning, Stateful):
     Training thus starts as good as a linear probe, and a random head never pulls at the body.
     BatchNorm keeps its pretrained statistics, since the probe was fitted with those.
 
-    Batches are pairs of inputs and labels, and the module or its only child maps inputs to logits.
-    The probe reads the DataModule's `unaugmented_batches(limit)`, or else the training batches.
+    Batches are pairs of inputs and labels, and the head's outputs are the logits. The probe reads
+    the DataModule's `unaugmented_batches(limit)`, or else the training batches. They pass through
+    the module's `logits_of(inputs)`, or else its `training_step`. Define the first if the step
+    mixes samples, as MixUp does.
 
     Args:
         lr_factor: The body's learning rate as a multiple of the optimizer's. By default it follows
             the network's family and the size of its weights, and suits Adam at a rate of 0.001.
+        warmup_steps: Steps over which the body's share rises to `lr_factor`. Adam's first steps
+            would otherwise undo the probe, and a run on a few dozen samples never recovers.
         max_samples: Most training samples that the probe sees.
     """
 
-    def __init__(self, lr_factor: float | None = None, max_samples: int = 5000) -> None:
+    def __init__(
+        self, lr_factor: float | None = None, warmup_steps: int = 50, max_samples: int = 5000
+    ) -> None:
         super().__init__(start=0, lr_factor=1.0 if lr_factor is None else lr_factor)
         if max_samples < 2:
             raise ValueError(f"max_samples must be at least 2, not {max_samples}")
+        self.warmup_steps = warmup_steps
         self.max_samples = max_samples
+        self._warmth = 1.0
         self._chooses_factor = lr_factor is None
         self._has_started = False
         self._pretrained_norms: list[int] = []
@@ -50,6 +58,9 @@ class LinearProbeFineTuning(FineTuning, Stateful):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit" and trainer.global_step == 0:
             self._has_started = False
+
+    def step_factor(self) -> float:
+        return self.lr_factor * self._warmth
 
     def saved_state(self) -> dict[str, Any]:
         return {
@@ -69,6 +80,7 @@ class LinearProbeFineTuning(FineTuning, Stateful):
     ) -> None:
         if not self._has_started:
             self._begin(trainer, pl_module, batch)
+        self._warmth = min(1.0, (trainer.global_step + 1) / max(1, self.warmup_steps))
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
         self._set_statistics(live=False)
 
@@ -92,7 +104,7 @@ class LinearProbeFineTuning(FineTuning, Stateful):
         norms: list[Any] = self._norms
         self._pretrained_norms = [i for i, layer in enumerate(norms) if layer.running_mean.any()]
         with _evaluating(trainer, pl_module):
-            heads = _heads(pl_module, _pair(batch)[0])
+            heads = _heads(trainer, pl_module, batch)
             if trainer.global_step == 0:
                 self._fit_heads(trainer, pl_module, heads)
         if self._chooses_factor:
@@ -100,21 +112,31 @@ class LinearProbeFineTuning(FineTuning, Stateful):
             body = [weight for weight in self._trainable if weight not in of_heads]
             self.lr_factor = pretrained_lr_factor(pl_module, body, trainer.optimizers[0])
             rank_zero_info(
-                f"The pretrained layers learn at {self.lr_factor:g} of the head's rate, which "
-                "suits their family and size. lr_factor sets another."
+                f"{type(self).__name__} takes an lr_factor of {self.lr_factor:g} for the layers "
+                "below the head, from their family and the size of their weights."
             )
         self._has_started = True
 
     def _fit_heads(self, trainer: Trainer, pl_module: LightningModule, heads: list[Any]) -> None:
         rank_zero_info("Fitting the head to the pretrained features.")
         with self._batches(trainer, pl_module) as batches:
-            features, labels = _features(pl_module, heads, batches, self.max_samples)
+            features, labels = _features(trainer, pl_module, heads, batches, self.max_samples)
         for head, inputs in zip(heads, features, strict=True):
             outputs = head.weight.shape[0]
-            fitted = fit_head(inputs, _targets(labels, outputs), outputs)
+            targets = _targets(labels, outputs)
+            self._warn_of_unseen_classes(targets, outputs)
+            fitted = fit_head(inputs, targets, outputs)
             for own, values in (head.weight, fitted.weight), (head.bias, fitted.bias):
                 agreed = trainer.strategy.broadcast(values.cpu().view(own.shape))
                 shards.local(own).copy_(shards.to_local(agreed.to(own.device), own))
+
+    def _warn_of_unseen_classes(self, targets: Tensor, outputs: int) -> None:
+        unseen = outputs - len(targets.unique()) if targets.ndim == 1 else 0
+        if unseen and len(targets) >= self.max_samples:
+            rank_zero_warn(
+                f"The probe's {len(targets):,} samples lack {unseen} of {outputs} classes, which "
+                "start as unlikely. Shuffle the training loader, or raise max_samples."
+            )
 
     @contextmanager
     def _batches(self, trainer: Trainer, pl_module: LightningModule) -> Iterator[Iterable[Any]]:
@@ -144,11 +166,20 @@ def _pair(batch: Any) -> tuple[Tensor, Tensor]:
     raise ValueError(f"A linear probe needs batches of two tensors, inputs and labels. {REMEDY}")
 
 
-def _heads(pl_module: LightningModule, inputs: Tensor) -> list[Any]:
+def _run(trainer: Trainer, pl_module: Any, batch: Any) -> None:
+    """Pass a batch to the head. Only the step knows what the inputs need on the way."""
+    inputs, _ = _pair(batch)
+    if hasattr(pl_module, "logits_of"):
+        pl_module.logits_of(inputs)
+    else:
+        dry_run(trainer, pl_module, batch)
+
+
+def _heads(trainer: Trainer, pl_module: LightningModule, batch: Any) -> list[Any]:
     order = RunOrder(pl_module)
     try:
         with torch.enable_grad():
-            chosen_network(pl_module)(inputs[:2])
+            _run(trainer, pl_module, batch)
         heads: list[Any] = order.heads()
     finally:
         order.close()
@@ -163,7 +194,11 @@ def _heads(pl_module: LightningModule, inputs: Tensor) -> list[Any]:
 
 @torch.no_grad()
 def _features(
-    pl_module: LightningModule, heads: list[nn.Module], batches: Iterable[Any], limit: int
+    trainer: Trainer,
+    pl_module: LightningModule,
+    heads: list[nn.Module],
+    batches: Iterable[Any],
+    limit: int,
 ) -> tuple[list[Tensor], Tensor]:
     """Return what each head is given, averaged over any positions, and the labels."""
     parts: dict[nn.Module, list[Tensor]] = {head: [] for head in heads}
@@ -172,15 +207,17 @@ def _features(
     def keep(head: nn.Module, args: tuple[Tensor, ...]) -> None:
         # Any further call in a batch is for a mirrored or shifted copy.
         if len(parts[head]) == len(labels):
-            given = args[0] if isinstance(head, nn.Linear) else args[0].movedim(1, -1)
+            given = args[0].detach()
+            if not isinstance(head, nn.Linear):
+                given = given.movedim(1, -1)
             parts[head].append(given.float().reshape(len(given), -1, given.shape[-1]).mean(1))
 
     with ExitStack() as hooks:
         for head in heads:
             hooks.enter_context(head.register_forward_pre_hook(keep))
-        for inputs, targets in map(_pair, batches):
-            chosen_network(pl_module)(inputs)
-            labels.append(targets)
+        for batch in batches:
+            _run(trainer, pl_module, batch)
+            labels.append(batch[1])
             if sum(map(len, labels)) >= limit:
                 break
     return [torch.cat(own) for own in parts.values()], torch.cat(labels)

@@ -121,8 +121,10 @@ class ConfigParser(LightningCLI):
         vars(self).pop("config_dump", None)
         try:
             return self.parser.instantiate(Namespace({name: self.config[name]}))[name]
-        except (RuntimeError, TypeError, ValueError) as error:
-            raise ValueError(f"Cannot build the {name}: {_reason(error)}") from error
+        except (OSError, RuntimeError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"Cannot build the {name}: {_reason(error)}{_remedy(error)}"
+            ) from error
 
     def trainer_options(self, settings: Config) -> dict[str, Any]:
         parsed = self.parser.parse_object({"trainer": copy.deepcopy(settings)})
@@ -131,6 +133,15 @@ class ConfigParser(LightningCLI):
         except (TypeError, ValueError) as error:
             raise ValueError(f"Cannot build the Trainer's parts: {_reason(error)}") from error
         return dict(built.trainer.items(nested=False))
+
+
+def _remedy(error: BaseException) -> str:
+    if not any(type(cause).__module__.startswith("huggingface_hub") for cause in chain(error)):
+        return ""
+    return (
+        "\nIts pretrained weights could not be downloaded. Offline, name a folder in timm's format "
+        "as local-dir:FOLDER in the model's place, or give --model.weights."
+    )
 
 
 def _reason(error: BaseException) -> BaseException:

@@ -3,6 +3,7 @@
 import os
 import re
 import unicodedata
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ from lightning_tricks.data.split_names import split_of
 from lightning_tricks.storage.run_folder import RunFolder
 
 # HEIC is listed although Pillow needs a plugin for it: such photos must not be skipped silently.
+VIDEO_SUFFIXES = ".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv"
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".jp2", ".png", ".bmp", ".gif", ".tif", ".tiff"),
     *(".webp", ".avif", ".heic", ".heif", ".pbm", ".pgm", ".ppm", ".pnm"),
@@ -162,7 +164,15 @@ def has_image(folder: Path) -> bool:
 def input_images(source: str | Path) -> list[str]:
     """Return one file, or the images below a folder."""
     source = Path(source).expanduser()
-    files = [str(source)] if source.is_file() else find_images(source)
+    if source.is_file():
+        return [str(source)]
+    files = find_images(source)
+    videos = find_files(source, lambda name: name.lower().endswith(VIDEO_SUFFIXES))
+    if videos:
+        warnings.warn(
+            f"Left out {len(videos):,} video(s), such as {videos[0]}. Give each by its own path.",
+            stacklevel=2,
+        )
     if not files:
         raise ValueError(f"There are no images in {source}.")
     return files

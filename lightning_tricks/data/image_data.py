@@ -55,6 +55,7 @@ from lightning_tricks.storage.specs import UNSAVED
 
 # Rounding moves a measured mean by far less, and another sample of images by far more.
 SAME_STATISTIC = 2e-6
+UNVALIDATED = "Classes without a validation image, of which the scores say nothing"
 AUGMENTED = "The dataset's random transforms also act on images that are held out of it"
 
 
@@ -323,7 +324,10 @@ class ImageData(SplitData):
     @property
     def class_counts(self) -> list[int]:
         """The number of training images of each class."""
-        labels = self.listed("train").labels
+        return self._counts("train")
+
+    def _counts(self, split: str) -> list[int]:
+        labels = self.listed(split).labels
         if self.multi_label:
             return labels.sum(0).tolist()
         return np.bincount(labels, minlength=len(self.class_names)).tolist()
@@ -375,7 +379,15 @@ class ImageData(SplitData):
                 f"The images of {self.root} have several labels each, and {type(module).__name__} "
                 "learns one. Use MultiLabelClassifier."
             )
+        if stage == "fit" and self.has_split("val") and not self.allow_unlabelled:
+            self._note_unvalidated_classes()
         super().setup(stage)
+
+    def _note_unvalidated_classes(self) -> None:
+        counts = self._counts("val")
+        for name, count in zip(self.class_names, counts, strict=True):
+            if count == 0 and name not in self.report.places.get(UNVALIDATED, ()):
+                self.report.add(UNVALIDATED, name)
 
     def listed(self, name: str) -> LabelledImages:
         """Return the split called `train`, `val` or `test`, before decoding."""

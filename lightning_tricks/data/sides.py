@@ -91,6 +91,12 @@ def ranks(keys: Keys, seed: int, purpose: str) -> Ranks:
     return (mixed >> np.uint64(11)) / 2.0**53
 
 
+def share_met_exactly(keys: Keys, share: float, seed: int) -> float:
+    """Return the `val_fraction` under which just that share of these images is held out."""
+    rank = np.sort(ranks(keys, seed, "split"))
+    return float(rank[max(1, round(share * len(keys)))])
+
+
 def sides_by_content(
     keys: Keys, labels: Labels, settings: SplitSettings, has_own_val: bool
 ) -> Sides:

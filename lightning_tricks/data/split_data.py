@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from lightning_tricks.data.amounts import val_fraction_for
+from lightning_tricks.data.amounts import FEWEST_VAL_IMAGES, USUAL_VAL_SHARE, val_fraction_for
 from lightning_tricks.data.division import Division, Part
 from lightning_tricks.data.facts import SplitFacts
 from lightning_tricks.data.identities import Identities, Keys
@@ -24,7 +24,7 @@ from lightning_tricks.data.listing import Listing
 from lightning_tricks.data.loading import StagedLoader, Stages, start_method, unchanged
 from lightning_tricks.data.report import UNREADABLE, Report
 from lightning_tricks.data.resumable import ResumableLoader
-from lightning_tricks.data.sides import Sides, SplitSettings
+from lightning_tricks.data.sides import Sides, SplitSettings, share_met_exactly
 from lightning_tricks.data.split_names import HELD_OUT, SPLITS
 from lightning_tricks.data.split_record import SplitRecord
 from lightning_tricks.data.summary import DataSummary, SplitSummary
@@ -53,6 +53,7 @@ class SplitData(Described, LightningDataModule):
 
     config_section = "data"
     val_fraction: float | Literal["auto"]
+    split_seed: int
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -140,7 +141,12 @@ class SplitData(Described, LightningDataModule):
         # A run keeps its share when images are added, so that none changes sides.
         if isinstance(self._history, SplitRecord):
             return self._history.settings.val_fraction
-        return val_fraction_for(self.listing.count("train"))
+        count = self.listing.count("train")
+        share = val_fraction_for(count)
+        if not 1 < count <= FEWEST_VAL_IMAGES / USUAL_VAL_SHARE:
+            return share
+        # In a small set, chance could halve the number of images that a share gets.
+        return share_met_exactly(self.listing.identities("train").keys, share, self.split_seed)
 
     @cached_property
     def _division(self) -> Division:
@@ -283,9 +289,9 @@ class SplitData(Described, LightningDataModule):
             part = self._part(name)
             origin = f"from {origins.get(part.source, self.root)}"
             if part.source != name:
-                setting = "fold" if self.settings.fold else "val_fraction"
-                value = getattr(self.settings, setting)
-                origin = f"held out of the training images ({setting} {value})"
+                fold = self.settings.fold
+                setting = f"fold {fold}" if fold else f"val_fraction {self.val_fraction}"
+                origin = f"held out of the training images ({setting})"
             summaries[name] = SplitSummary(len(part.rows), origin)
         return summaries
 

@@ -119,7 +119,10 @@ def _network_weights(path: Path) -> dict[str, Tensor]:
 
 
 def _require_same_names(saved: dict[str, Tensor], own: dict[str, Tensor], path: Path) -> None:
-    require_fit(dict.fromkeys(own), dict.fromkeys(saved), path)
+    try:
+        require_fit(dict.fromkeys(own), dict.fromkeys(saved), path)
+    except ValueError as error:
+        raise ValueError(f"{error} Give the recipe and the network's flags of its run.") from None
 
 
 def _load(network: nn.Module, saved: dict[str, Tensor], path: Path) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from PIL import Image
 
-VIDEO_SUFFIXES = ".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv"
+from lightning_tricks.data.folders import VIDEO_SUFFIXES
 
 
 def is_video(path: Path) -> bool:

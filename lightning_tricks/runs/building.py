@@ -20,10 +20,10 @@ from lightning_tricks.runs.linking import (
     size_torchvision_heads,
 )
 from lightning_tricks.runs.pretrained import (
-    choose_backbone,
     link_image_size,
     link_length,
     link_pretrained_input,
+    settle_start,
 )
 from lightning_tricks.storage.checkpoints import Checkpoint, Config
 from lightning_tricks.storage.described import Described
@@ -115,7 +115,7 @@ def build_new(
 ) -> tuple[LightningModule, LightningDataModule | None]:
     """Build the `model` and `data` of a new run, and write back what they decided."""
     data = None
-    choose_backbone(config)
+    settle_start(config)
     if config.get("data"):
         link_data(config)
         link_pretrained_input(config)

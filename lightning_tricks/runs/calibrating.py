@@ -32,5 +32,5 @@ def calibrate(model: Any, run: Run) -> None:
     if model.fitted_calibration() is None:
         raise ValueError(
             f"--calibrate needs {MIN_SAMPLES} validation images, labels or boxes, and for a "
-            "threshold at least one that the model finds."
+            "threshold at least one that the model finds. Train with a higher val_fraction."
         )

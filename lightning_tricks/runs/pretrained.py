@@ -6,10 +6,14 @@ from typing import Any
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_tricks.data.amounts import fine_tuning_epochs
+from lightning_tricks.data.image_format import read_format
 from lightning_tricks.networks.adanet import starting_point
 from lightning_tricks.runs.linking import is_ours, is_timm_model, parts_of
+from lightning_tricks.runs.tracking import as_list
 from lightning_tricks.storage.checkpoints import Checkpoint, Config
 from lightning_tricks.storage.paths import as_path
+from lightning_tricks.storage.run_folder import RunFolder
+from lightning_tricks.storage.torch_files import read_torch_file
 from lightning_tricks.storage.weight_files import TORCH_SUFFIXES, read_weights
 
 #: What `YOLOv3(backbone="auto")` starts from when no weights are given.
@@ -19,17 +23,46 @@ LARGEST_OWN_SIDE = 512
 USUAL_SIDE = 224
 
 
-def choose_backbone(config: Config) -> None:
-    """Name in our networks the timm model that they start from."""
-    network = parts_of(config).get("network")
-    if not (network and is_ours(network)):
+def settle_start(config: Config) -> None:
+    """Write out what one of our tasks starts from: its `weights`, a timm model or nothing."""
+    if not is_ours(config["model"]):
         return
+    task = config["model"].get("init_args", {})
+    weights = task.get("weights")
+    if isinstance(weights, str) and as_path(weights).is_dir():
+        weights = str(RunFolder(as_path(weights)).default_checkpoint())
+        task["weights"] = weights
+    network = parts_of(config).get("network")
+    if network and is_ours(network):
+        _choose_backbone(network, weights)
+    elif network and is_timm_model(network) and weights:
+        # The download would be overwritten.
+        network["init_args"]["pretrained"] = False
+    if network and not (weights or _starts_pretrained(config)):
+        _give_random_weights_the_full_rate(config, network)
+
+
+def _give_random_weights_the_full_rate(config: Config, network: Config) -> None:
+    task = config["model"]["init_args"]
+    if task.get("backbone_lr_factor") == "auto":
+        task["backbone_lr_factor"] = 1.0
+    # Another network may have loaded weights of its own.
+    for callback in _probing_callbacks(config) if is_timm_model(network) else ():
+        arguments = callback.setdefault("init_args", {})
+        arguments["lr_factor"] = arguments.get("lr_factor") or 1.0
+
+
+def _probing_callbacks(config: Config) -> list[Config]:
+    callbacks = as_list(config["trainer"].get("callbacks"))
+    return [each for each in callbacks if each["class_path"].endswith(".LinearProbeFineTuning")]
+
+
+def _choose_backbone(network: Config, weights: str | None) -> None:
     arguments = network.get("init_args", {})
     if network["class_path"].endswith(".AdaNet"):
         arguments |= starting_point(arguments.get("backbone"), arguments.get("pretrained", True))
     if arguments.get("backbone") != "auto":
         return
-    weights = config["model"]["init_args"].get("weights")
     if weights:
         arguments["backbone"] = _backbone_in(weights)
         arguments["pretrained"] = False
@@ -62,26 +95,46 @@ def link_pretrained_input(config: Config) -> None:
     data = config["data"].get("init_args", {})
     if not (is_ours(config["data"]) and "mean" in data and _starts_pretrained(config)):
         return
-    stated = _timm_input(config)
-    if not stated:
+    found = _input_of_earlier_run(config) or _published_input(config)
+    if not found:
         return
-    channels, height, width = stated["input_size"]
     transforms = str([data.get("train_transforms"), data.get("eval_transforms")])
-    found: dict[str, Any] = {"image_size": height if height == width else [height, width]}
-    if max(height, width) > LARGEST_OWN_SIDE and stated.get("fixed_input_size"):
-        found["image_size"] = USUAL_SIDE
-    if "Grayscale" not in transforms:
-        found["channels"] = channels
-    if "Normalize" not in transforms:
-        is_grey = (data.get("channels") or found.get("channels")) != channels
+    channels = 1 if "Grayscale" in transforms else data.get("channels") or found["channels"]
+    if channels != found["channels"]:
+        del found["channels"]
         for name in "mean", "std":
-            values = list(stated[name])
-            found[name] = [sum(values) / len(values)] if is_grey else values
+            found[name] = [sum(found[name]) / len(found[name])]
+    if "Normalize" in transforms:
+        del found["mean"], found["std"]
     taken = {name: value for name, value in found.items() if data.get(name) is None}
     data |= taken
     if taken:
         shown = ", ".join(f"{name} {value}" for name, value in taken.items())
-        rank_zero_info(f"For the pretrained model, the data takes {shown}.")
+        rank_zero_info(f"For the pretrained weights, the data takes {shown}.")
+
+
+def _input_of_earlier_run(config: Config) -> dict[str, Any]:
+    weights = config["model"]["init_args"].get("weights")
+    if not (isinstance(weights, str) and weights.endswith(".ckpt") and as_path(weights).is_file()):
+        return {}
+    state = read_torch_file(as_path(weights))[0].get("ImageData")
+    if not isinstance(state, dict):
+        return {}
+    stored = read_format(state)
+    found = {name: stored[name] for name in ("channels", "mean", "std")}
+    return {"image_size": list(stored["size"])} | found if stored["size"] else found
+
+
+def _published_input(config: Config) -> dict[str, Any]:
+    stated = _timm_input(config)
+    if not stated:
+        return {}
+    channels, height, width = stated["input_size"]
+    size = height if height == width else [height, width]
+    if max(height, width) > LARGEST_OWN_SIDE and stated.get("fixed_input_size"):
+        size = USUAL_SIDE
+    statistics = {name: list(stated[name]) for name in ("mean", "std")}
+    return {"image_size": size, "channels": channels} | statistics
 
 
 def link_image_size(config: Config, data: Any) -> None:
@@ -110,8 +163,7 @@ def link_length(config: Config, data: Any) -> None:
 
 
 def _is_probed_or_pretrained(config: Config) -> bool:
-    callbacks = str(config["trainer"].get("callbacks"))
-    return "LinearProbeFineTuning" in callbacks or _starts_pretrained(config)
+    return bool(_probing_callbacks(config)) or _starts_pretrained(config)
 
 
 def _starts_pretrained(config: Config) -> bool:

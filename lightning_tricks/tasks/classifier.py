@@ -41,6 +41,7 @@ from lightning_tricks.tasks.step_parts import step_part
 from lightning_tricks.tasks.task import KNOWN_NETWORKS, Interval
 
 PREPROCESSING_IMAGES, MAX_KEPT_VALUES = 4096, 2**25
+FEW_IMAGES = 20
 
 
 def suits_channels_last(network: nn.Module) -> bool:
@@ -68,11 +69,19 @@ def first_images(batches: Iterable[Tensor], count: int) -> Tensor:
 
 
 def _warn_if_at_chance(confusion: Tensor) -> None:
-    if is_at_chance(confusion):
+    if not is_at_chance(confusion):
+        return
+    total = int(confusion.sum())
+    right = f"{int(confusion.trace()):,} of {total:,} validation images are right"
+    if total < FEW_IMAGES:
         rank_zero_warn(
-            f"The run ended at chance: {int(confusion.trace()):,} of {int(confusion.sum()):,} "
-            "validation images are right, which guessing could do. Try a lower learning rate, "
-            "above all for pretrained weights, or a longer run, and check the labels."
+            f"The run may have ended at chance: {right}, and so few cannot tell it from guessing. "
+            "Add images, or raise the data's val_fraction."
+        )
+    else:
+        rank_zero_warn(
+            f"The run ended at chance: {right}, which guessing could do. Try a lower learning "
+            "rate, above all for pretrained weights, or a longer run, and check the labels."
         )
 
 
@@ -170,6 +179,10 @@ class Classifier(CalibratedTask):
             views += [view.flip(-1) for view in views]
         outputs = [self.network(self.prepared(view)) for view in views]
         return torch.stack(outputs).float().mean(0) if len(outputs) > 1 else outputs[0]
+
+    def logits_of(self, images: Tensor) -> Tensor:
+        """Return the logits of unmixed images, for `LinearProbeFineTuning`."""
+        return self(images)
 
     @property
     def network_suffices(self) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from lightning_tricks.analysis.sampling import seeded_noise
@@ -112,3 +113,7 @@ def _write_darknet(network: Any, data: Any, path: Path) -> None:
     if names := getattr(data, "class_names", None):
         lines = [" ".join(name.split()) + "\n" for name in names]
         write_text(path.with_suffix(".names"), "".join(lines))
+    rank_zero_info(
+        "Darknet's files hold neither a threshold nor the settings of suppression, so their boxes "
+        "may differ from the run's. The other formats keep both."
+    )

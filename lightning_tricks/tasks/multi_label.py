@@ -91,7 +91,7 @@ class MultiLabelClassifier(Classifier):
 
     Validation and test log `loss`, `map` (mean average precision), `f1` (the mean over classes),
     `micro_f1` and `accuracy` (the share of images with every label right). Each validation of a fit
-    also finds the threshold with the best `micro_f1`. Under `test/` the last three are at that
+    also fits a threshold, by `micro_f1`. Under `test/` the last three are at that
     threshold, beside `test/uncalibrated_f1` and so on, which are at ½.
     """
 
@@ -127,7 +127,7 @@ class MultiLabelClassifier(Classifier):
         return {f"{split}/{name}": value for name, value in scores.items()}
 
     def _fit_threshold(self, probabilities: Tensor, truth: Tensor) -> None:
-        if threshold := best_threshold(probabilities[truth], probabilities[~truth]):
+        if threshold := best_threshold(probabilities[truth], probabilities[~truth], usual=LIKELY):
             self.keep_calibration(Calibration(threshold=threshold, images=len(truth)))
 
     def report_sections(self, collector: Any, split: str) -> list[Section]:

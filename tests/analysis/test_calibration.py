@@ -95,3 +95,11 @@ def test_a_long_pass_keeps_evenly_spaced_rows(monkeypatch):
         kept.add(rows[:, None].float(), rows)
     assert torch.cat(kept.labels).tolist() == list(range(0, 150, 8))
     assert torch.cat(kept.logits)[:, 0].tolist() == list(range(0, 150, 8))
+
+
+def test_a_threshold_leaves_the_usual_one_only_on_enough_evidence():
+    true = torch.tensor([0.9] * 15 + [0.1] * 3 + [0.02] * 2)
+    false = torch.tensor([0.2] * 4)
+    assert best_threshold(true, false) < 0.11
+    assert best_threshold(true, false, usual=0.5) == 0.5
+    assert best_threshold(true.repeat(1000), false.repeat(1000), usual=0.5) < 0.11

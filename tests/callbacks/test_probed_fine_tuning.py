@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, PredefinedSplit
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_tricks.analysis.logistic import PENALTIES, fit_head
 from lightning_tricks.callbacks import EMA, SWA, LinearProbeFineTuning
@@ -78,12 +79,12 @@ def test_a_new_batch_norm_learns_its_statistics():
     assert fitted(module).net[1].running_mean.abs().min() > 0
 
 
-def test_adams_first_step_is_the_same_share_of_small_and_large_weights():
+def test_adams_first_step_is_a_fiftieth_of_one_share_of_small_and_large_weights():
     for scale in 0.1, 1.0:
         module = Pretrained()
         before = module.net[0].weight.data.mul_(scale).clone()
         step = (fitted(module, max_steps=1).net[0].weight - before).abs().median()
-        assert (step / before.square().mean().sqrt()).item() == pytest.approx(0.0025, rel=0.05)
+        assert (step / before.square().mean().sqrt()).item() == pytest.approx(0.0025 / 50, rel=0.05)
 
 
 def test_layer_norm_slows_a_body_and_sgd_gets_a_tenth():
@@ -128,3 +129,20 @@ def test_two_ranks_start_from_one_head(tmp_path):
 def test_what_no_probe_can_fit_is_refused(head, data, message):
     with pytest.raises(ValueError, match=f"{message}.*Use FineTuning"):
         fitted(Pretrained(head=head), data=data)
+
+
+def test_the_probe_sees_what_the_step_does_to_the_inputs():
+    class Scaling(Pretrained):
+        def training_step(self, batch, batch_idx):
+            return super().training_step((batch[0] / 255 - 0.5, batch[1]), batch_idx)
+
+    pixels = DataLoader(TensorDataset((INPUTS + 0.5) * 255, LABELS), 16)
+    scaled = fitted(Scaling(lr=0), data=pixels).net[-1].weight
+    torch.testing.assert_close(scaled, fitted(Pretrained(lr=0)).net[-1].weight, atol=1e-2, rtol=0)
+
+
+def test_a_sample_that_misses_classes_is_named():
+    by_class = DataLoader(TensorDataset(*(t[LABELS.argsort()] for t in (INPUTS, LABELS))), 16)
+    trainer = make_trainer(callbacks=LinearProbeFineTuning(max_samples=48), max_steps=1)
+    with pytest.warns(UserWarning, match="lack 1 of 3 classes"):
+        trainer.fit(Pretrained(), by_class)

@@ -8,6 +8,8 @@ from lightning_tricks.data import ImageData
 from lightning_tricks.data.batch_augmentation import random_crop
 from lightning_tricks.data.detection.boxed import BOX, BoxedImages
 from lightning_tricks.data.detection.sizing import side_for
+from lightning_tricks.data.folders import input_images
+from tests.helpers import write_images
 
 
 def test_a_crop_lies_inside_unmirrored_and_shows_at_least_its_share():
@@ -43,3 +45,23 @@ def test_the_canvas_gives_small_objects_thirty_pixels_within_its_limits(pixels, 
     boxes["boxes"][:4, 2:] = pixels
     sizes = np.array([[600, 1000]] * 20)
     assert side_for(BoxedImages.of(np.zeros(20), sizes, np.arange(20), boxes, ["a"])) == side
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_small_set_gets_its_validation_share_exactly(tmp_path, seed):
+    write_images(tmp_path / "photos", {"a": 40, "b": 35})
+    data = ImageData(tmp_path / "photos", val_fraction="auto", split_seed=seed)
+    assert len(data.image_names("val")) == 15
+
+
+def test_a_class_that_nothing_validates_is_named(tmp_path):
+    write_images(tmp_path / "photos", {"a": 40, "b": 35, "rare": 1})
+    with pytest.warns(UserWarning, match=r"(?s)without a validation image.*rare"):
+        ImageData(tmp_path / "photos", val_fraction="auto").setup("fit")
+
+
+def test_a_video_among_the_images_is_named(tmp_path):
+    write_images(tmp_path / "photos", {"a": 2})
+    (tmp_path / "photos/clip.MP4").touch()
+    with pytest.warns(UserWarning, match=r"1 video.*clip\.MP4"):
+        assert len(input_images(tmp_path / "photos")) == 2

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import timm
 import torch
+from huggingface_hub.errors import LocalEntryNotFoundError
 from timm.models._hub import save_for_hf
 
 from lightning_tricks import Run, load
@@ -89,9 +90,9 @@ def test_a_run_keeps_its_validation_images_when_more_are_added():
     before = set(Run.open(folder).data.image_names("val"))
     write_images(Path("more"), {"a": 400}, (13, 13))
     Path("more/a").rename("photos/a/more")
-    data = Run.open(folder).data
-    assert data.settings.val_fraction == 0.2
-    assert before < set(data.image_names("val"))
+    after = set(Run.open(folder).data.image_names("val"))
+    assert len(before) == 12
+    assert {name for name in after if "more" not in Path(name).parts} == before
 
 
 def test_the_detector_starts_from_timm_and_a_later_run_from_its_checkpoint(downloads):
@@ -134,3 +135,28 @@ def test_null_for_an_argument_of_a_part_is_none_and_changes_nothing_else(flag):
     expected = ConfigRunner(DETECT.split()).resolve()
     expected["model"]["init_args"]["network"]["init_args"]["backbone"] = None
     assert ConfigRunner([*DETECT.split(), f"--model.{flag}", "null"]).resolve() == expected
+
+
+def test_an_earlier_runs_folder_sets_the_input_and_spares_the_download(downloads):
+    flags = f"{FINE_TUNE} --model.network.model_name test_resnet"
+    first = fit(f"{flags} --data.image_size 16 --data.mean [0.1] --data.channels 1")
+    assert built(f"{flags} --model.weights {first}").data.format == Run.open(first).data.format
+    assert len(downloads) == 1
+
+
+def test_random_weights_learn_at_the_full_rate():
+    write_dataset()
+    assert built(f"{DETECT} --model.network.pretrained false").model.backbone_lr_factor == 1
+    options = built(f"{FINE_TUNE} --model.network.pretrained false").trainer_options
+    (callback,) = options["callbacks"]
+    assert not callback._chooses_factor
+    assert callback.lr_factor == 1
+
+
+def test_a_failed_download_names_the_way_out(monkeypatch):
+    def offline(*args, **kwargs):
+        raise LocalEntryNotFoundError("No connection.")
+
+    monkeypatch.setattr("timm.models._builder.load_pretrained", offline)
+    with pytest.raises(ValueError, match=r"(?s)No connection.*local-dir:FOLDER"):
+        built(FINE_TUNE)

@@ -129,7 +129,7 @@ def test_compare_gives_no_row_a_temperature():
     assert rows[run.served]["test/loss"] == pytest.approx(plain)
 
 
-def test_several_labels_get_the_threshold_with_the_best_f1():
+def test_several_labels_get_the_nearest_threshold_that_is_as_good_as_the_best():
     model = new_model(MultiLabelClassifier)
     data = [loader(seed, multi_label=True) for seed in range(3)]
     make_trainer(max_epochs=3).fit(model, data[0], data[1])
@@ -139,7 +139,10 @@ def test_several_labels_get_the_threshold_with_the_best_f1():
         logits, targets = answers(model, data[split])
         return f1_score(targets, logits.sigmoid() >= value, average="micro")
 
-    assert f1(1, threshold) == max(f1(1, value) for value in THRESHOLDS) > f1(1, 0.5)
+    best = max(f1(1, value) for value in THRESHOLDS)
+    error = (best * (1 - best) / answers(model, data[1])[1].sum()) ** 0.5
+    good = [value for value in THRESHOLDS if f1(1, value) >= best - error]
+    assert threshold == min(good, key=lambda value: abs(value - 0.5))
     (tested,) = make_trainer().test(model, data[2], verbose=False)
     assert tested["test/micro_f1"] == pytest.approx(f1(2, threshold))
     assert tested["test/uncalibrated_micro_f1"] == pytest.approx(f1(2, 0.5))
