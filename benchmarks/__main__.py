@@ -16,6 +16,7 @@ from benchmarks import (
     callbacks,
     commands,
     devices,
+    engines,
     loading,
     nf_resnet,
     overhead,
@@ -34,6 +35,7 @@ if __name__ == "__main__":
     comparisons = {
         "nf_resnet_training": nf_resnet.training,
         "nf_resnet_inference": nf_resnet.inference,
+        "engines": find_spec("openvino") and engines.main,
         "adanet": adanet.main,
         "biggan_training": options.biggan and partial(biggan.training, options.biggan),
         "biggan_sampling": options.biggan and partial(biggan.sampling, options.biggan),

@@ -17,7 +17,7 @@ from benchmarks.fitting import fit_in_turns
 from benchmarks.timing import DEVICE, Turns, compare_in_processes, count_flops, tune_process
 from lightning_tricks.core.hardware import autocast, fastest_dtype
 from lightning_tricks.deploy import freeze, load_biggan, save_onnx
-from lightning_tricks.deploy.onnx_files import onnx_session
+from lightning_tricks.deploy.engines.onnx_runtime import onnx_session
 from lightning_tricks.networks import BigGANDiscriminator, BigGANGenerator
 from lightning_tricks.tasks import GAN
 

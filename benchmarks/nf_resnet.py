@@ -18,7 +18,7 @@ from benchmarks.timing import (
 )
 from lightning_tricks.core.hardware import autocast, fastest_dtype
 from lightning_tricks.deploy import freeze, save_onnx
-from lightning_tricks.deploy.onnx_files import onnx_session
+from lightning_tricks.deploy.engines.onnx_runtime import onnx_session
 from lightning_tricks.networks import NFResNet
 from lightning_tricks.tasks import Classifier
 

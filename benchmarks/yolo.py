@@ -15,7 +15,8 @@ from benchmarks.timing import DEVICE, Turns, compare_in_processes, count_flops, 
 from lightning_tricks.core.hardware import autocast, fastest_dtype
 from lightning_tricks.data import DetectionData
 from lightning_tricks.deploy import freeze, load_darknet, save_darknet, save_onnx
-from lightning_tricks.deploy.onnx_files import Decoded, onnx_session
+from lightning_tricks.deploy.engines.onnx_runtime import onnx_session
+from lightning_tricks.deploy.onnx_files import Decoded
 from lightning_tricks.networks import YOLOv3
 from lightning_tricks.tasks import Detector
 

@@ -3,7 +3,8 @@
 from lightning_tricks.deploy.biggan_files import load_biggan
 from lightning_tricks.deploy.darknet_files import load_darknet, save_darknet
 from lightning_tricks.deploy.decomposition import decompose
-from lightning_tricks.deploy.freezing import Frozen, freeze
+from lightning_tricks.deploy.freezing import freeze
+from lightning_tricks.deploy.frozen import Frozen
 from lightning_tricks.deploy.onnx_files import save_onnx
 
 __all__ = [

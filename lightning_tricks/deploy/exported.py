@@ -23,6 +23,8 @@ class Exported:
         refusals: For a suffix that cannot hold this module, the reason.
         context: Entered while a file is written.
         extend_onnx: Takes the checked `onnx.ModelProto`, and returns the one to write.
+        forward_through: Given a function that runs the graph, returns a stand-in for the module's
+            `forward`. With it, an int8 graph can be validated.
     """
 
     network: nn.Module
@@ -34,3 +36,4 @@ class Exported:
     refusals: dict[str, str] = field(default_factory=dict)
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
     extend_onnx: Callable[[Any], Any] | None = None
+    forward_through: Callable[[Callable[..., list[Tensor]]], Callable[..., Any]] | None = None

@@ -1,145 +1,31 @@
-"""A network's fastest equivalent for inference."""
+"""Making a network's fastest equivalent for inference."""
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from importlib.util import find_spec
 from itertools import chain
 from typing import Any
 
 import torch
-from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from lightning_tricks.core.hardware import autocast, fastest_dtype
 from lightning_tricks.core.preserve import preserved_buffers_and_modes, preserved_rng
 from lightning_tricks.core.tf32 import without_tf32
+from lightning_tricks.deploy.engines.onnx_runtime import ONNXRuntime
+from lightning_tricks.deploy.engines.open_vino import OpenVINO
 from lightning_tricks.deploy.folding import fold
+from lightning_tricks.deploy.frozen import Batches, Frozen
+from lightning_tricks.deploy.measuring import allowed_error, relative_error, seconds_of
 from lightning_tricks.layers import Gate, HashedLinear
-from lightning_tricks.layers.resampling import UpsamplingConv2d
 
-# The error that is allowed, as a share of how far the outputs lie from their mean.
-EXACT, ROUNDED = 1e-3, 0.04
-# Compiling takes about this long, and then saves about this share of each call.
-COMPILE_SECONDS, COMPILE_SAVING = 40, 0.25
+# Making a graph, and compiling, take about this long. Either saves about this share of a call.
+GRAPH_SECONDS = 10
+COMPILE_SECONDS = 40
+USUAL_SAVING = 0.25
 CHECKED_ROWS = 8
-MATRIX_LAYERS = nn.Conv2d, nn.ConvTranspose2d, UpsamplingConv2d, nn.Linear
-
-
-class Frozen(nn.Module):
-    """What `freeze` returns. It takes the original's inputs, and shows its attributes.
-
-    Attributes:
-        network: The folded copy.
-        compute_dtype: The precision of its products. Outputs are in the original's.
-        compiled: Whether inputs shaped like the examples run compiled. Others never compile.
-    """
-
-    def __init__(self, network: nn.Module, dtype: torch.dtype, channels_last: bool) -> None:
-        super().__init__()
-        first = next(chain(network.parameters(), network.buffers(), [torch.zeros(())]))
-        self.network, self.compute_dtype, self.channels_last = network, dtype, channels_last
-        self._device, self._output_dtype = first.device, first.dtype
-        self._compiled: dict[Any, Callable[..., Any]] = {}
-        # A gate tells samples apart by less than half precision resolves.
-        exact = {m for gate in network.modules() if isinstance(gate, Gate) for m in gate.modules()}
-        layers: list[Any] = list(network.modules())
-        for layer in layers:
-            if type(layer) in MATRIX_LAYERS and layer not in exact:
-                layout = (
-                    torch.channels_last
-                    if channels_last and layer.weight.ndim == 4
-                    else torch.contiguous_format
-                )
-                layer.to(dtype).weight.data = layer.weight.contiguous(memory_format=layout)
-        self.training = False
-
-    def __getattr__(self, name: str) -> Any:
-        with suppress(AttributeError):
-            return super().__getattr__(name)
-        if name == "network" or name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self.network, name)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_compiled": {}}
-
-    @property
-    def compiled(self) -> bool:
-        return bool(self._compiled)
-
-    def train(self, mode: bool = True) -> "Frozen":
-        """Stay in evaluation mode."""
-        return self
-
-    def _laid_out(self, value: Any) -> Any:
-        if self.channels_last and isinstance(value, Tensor) and value.ndim == 4:
-            return value.contiguous(memory_format=torch.channels_last)
-        return value
-
-    def forward(self, *inputs: Any) -> Any:
-        return self._run(self._compiled.get(_signature(inputs), self.network), inputs)
-
-    def _run(self, network: Callable[..., Any], inputs: Sequence[Any]) -> Any:
-        # Compiled code holds for one grad mode, and callers differ in theirs.
-        with torch.inference_mode(), autocast(self._device, self.compute_dtype):
-            outputs = network(*map(self._laid_out, inputs))
-        return apply_to_collection(
-            outputs,
-            Tensor,
-            lambda x: x.to(self._output_dtype if x.is_floating_point() else x.dtype, copy=True),
-        )
-
-    def try_compiling(self, inputs: Sequence[Any]) -> None:
-        """Keep compiled code for such inputs, if there is a compiler and the code is faster."""
-        from torch._inductor import config
-
-        network = self.network
-
-        def call(*args: Any) -> Any:
-            return network(*args)
-
-        # Freezing takes the weights for constants, so no two networks may share a code object.
-        call.__code__ = call.__code__.replace()
-        compiled = torch.compile(call, fullgraph=True, dynamic=False)
-
-        def run(*args: Any) -> Any:
-            with config.patch(freezing=True):
-                return compiled(*(x.clone() if isinstance(x, Tensor) else x for x in args))
-
-        try:
-            outputs = self._run(run, inputs)
-        except Exception:
-            return
-        eager, fast = (_seconds(lambda f=f: self._run(f, inputs)) for f in (network, run))  # type: ignore[misc]
-        if fast < eager and _error(outputs, self(*inputs)) <= ROUNDED:
-            self._compiled[_signature(inputs)] = run
-
-
-def _signature(inputs: Sequence[Any]) -> Any:
-    return tuple((x.shape, x.dtype) if isinstance(x, Tensor) else repr(x) for x in inputs)
-
-
-def _seconds(call: Callable[[], Any], repeats: int = 3) -> float:
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        # Reading a value waits for the device.
-        apply_to_collection(call(), Tensor, lambda output: output.sum().item())
-        times.append(time.perf_counter() - start)
-    return min(times)
-
-
-def _error(outputs: Any, expected: Any) -> float:
-    errors = [0.0]
-    for ours, theirs in zip(tree_leaves(outputs), tree_leaves(expected), strict=True):
-        if isinstance(theirs, Tensor) and theirs.numel():
-            if ours.shape != theirs.shape:
-                return torch.inf
-            ours, theirs = ours.float(), theirs.float()
-            scale = (theirs - theirs.mean()).norm() + 1e-3 * theirs.norm() + 1e-12
-            errors.append(float(((ours - theirs).norm() / scale).nan_to_num(torch.inf)))
-    return max(errors)
+MAX_CALIBRATION_ROWS = 512
 
 
 def freeze(
@@ -147,6 +33,7 @@ def freeze(
     *example_inputs: Any,
     dtype: torch.dtype | None = None,
     calls: float = 30_000,
+    calibration: Iterable[Any] | None = None,
 ) -> Frozen:
     """Return the fastest equivalent of a network in evaluation mode. The original is untouched.
 
@@ -157,7 +44,10 @@ def freeze(
         network: Any module, on the device on which it is to run.
         example_inputs: Typical arguments. Other batch sizes work too.
         dtype: The precision to try first; by default the fastest. The other is the network's own.
-        calls: How often it will be called. It is compiled if that would repay the time; 0 is never.
+        calls: How often it will be called. Other engines are timed, and the fastest is kept, if
+            that would repay the time; 0 is never.
+        calibration: Batches of real inputs, a few hundred rows in all. With them the convolutions
+            run in int8, which is **not** equivalent: score the result on validation data.
     """
     if not example_inputs:
         raise ValueError("freeze needs example inputs to check its result on.")
@@ -190,16 +80,71 @@ def freeze(
     ):
         frozen, error = Frozen(fold(network), precision, channels_last), torch.inf
         with suppress(RuntimeError):
-            error = _error(outputs_of(frozen), expected)
-        if error <= (EXACT if precision.itemsize > 2 else ROUNDED):
+            error = relative_error(outputs_of(frozen), expected)
+        if error <= allowed_error(precision):
             break
     else:
         raise RuntimeError(f"The frozen network is off by {error:.2g} of the outputs' spread.")
 
-    # Gates and hashing choose what to run, which a compiled graph cannot.
-    if calls > 10 and not any(isinstance(m, Gate | HashedLinear) for m in network.modules()):
-        with preserved_rng(first.device):
-            seconds = _seconds(lambda: frozen(*example_inputs), 2 if calls > 100 else 1)
-            if calls * seconds * COMPILE_SAVING > COMPILE_SECONDS:
-                frozen.try_compiling(example_inputs)
+    with preserved_rng(first.device):
+        if calibration is not None:
+            _quantize(frozen, network, first, example_inputs, calibration)
+        # Gates and hashing choose what to run, which a graph cannot.
+        elif calls > 10 and not any(isinstance(m, Gate | HashedLinear) for m in network.modules()):
+            _choose_engine(frozen, network, first, example_inputs, calls)
     return frozen
+
+
+def _quantize(
+    frozen: Frozen,
+    network: nn.Module,
+    first: Tensor,
+    inputs: Sequence[Any],
+    calibration: Iterable[Any],
+) -> None:
+    if not _can_be_a_graph(first, inputs):
+        raise ValueError(
+            "int8 needs the extra [onnx], a float32 network on the CPU, and inputs that are "
+            "tensors with a row for each sample."
+        )
+    frozen.quantize(inputs, network, _calibration_batches(calibration, inputs))
+    print(
+        f"int8 moves the outputs by {frozen.int8_error:.1%} of their spread, on the first "
+        "calibration batch. Score it on validation data."
+    )
+
+
+def _choose_engine(
+    frozen: Frozen, network: nn.Module, first: Tensor, inputs: Sequence[Any], calls: float
+) -> None:
+    saving = calls * USUAL_SAVING * seconds_of(lambda: frozen(*inputs), 2 if calls > 100 else 1)
+    if saving > GRAPH_SECONDS and _can_be_a_graph(first, inputs):
+        frozen.try_graph_engines(inputs, network)
+    # Where OpenVINO has won, compiled code has not been seen to be worth its wait.
+    if saving > COMPILE_SECONDS and frozen.engine != OpenVINO.name:
+        frozen.try_compiling(inputs)
+
+
+def _can_be_a_graph(first: Tensor, inputs: Sequence[Any]) -> bool:
+    are_rows = all(isinstance(x, Tensor) and x.ndim and len(x) == len(inputs[0]) for x in inputs)
+    has_tools = ONNXRuntime.is_installed() and find_spec("onnxscript") is not None
+    return first.is_cpu and first.dtype == torch.float32 and are_rows and has_tools
+
+
+def _calibration_batches(calibration: Iterable[Any], inputs: Sequence[Any]) -> Batches:
+    """Take the network's inputs off the front of each batch, so that a loader's labels may stay."""
+    batches = []
+    rows = 0
+    for batch in calibration:
+        tensors = [batch] if isinstance(batch, Tensor) else list(batch)[: len(inputs)]
+        found = [(x.shape[1:], x.dtype) if isinstance(x, Tensor) else type(x) for x in tensors]
+        wanted = [(x.shape[1:], x.dtype) for x in inputs]
+        if found != wanted:
+            raise ValueError(f"calibration must yield batches with rows of {wanted}, not {found}.")
+        batches.append(tensors)
+        rows += len(tensors[0])
+        if rows >= MAX_CALIBRATION_ROWS:
+            break
+    if not batches:
+        raise ValueError("calibration has no batches.")
+    return batches

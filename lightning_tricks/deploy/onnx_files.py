@@ -1,7 +1,6 @@
 """Writing ONNX, and checking it against ONNX Runtime."""
 
 import logging
-import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from lightning_tricks.core.preserve import preserved_buffers_and_modes
 from lightning_tricks.core.signature import signature
 from lightning_tricks.core.tf32 import without_tf32
+from lightning_tricks.deploy.engines.onnx_runtime import onnx_session
 from lightning_tricks.deploy.folding import fold
 from lightning_tricks.layers import BoxCoding
 from lightning_tricks.layers.yolo_head import CLASSES, OBJECTNESS, Predictions
@@ -73,33 +73,10 @@ def _takes_any_number(network: nn.Module) -> bool:
     return first.kind is first.VAR_POSITIONAL
 
 
-def onnx_session(model: str | Path | bytes) -> Any:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-
-
-def save_onnx(
-    network: nn.Module,
-    path: str | Path,
-    inputs: Mapping[str, Tensor],
-    outputs: Sequence[str] = (),
-    metadata: Mapping[str, str] | None = None,
-    extend: Callable[[Any], Any] | None = None,
-) -> None:
-    """Write a folded network with a free batch size, unless ONNX Runtime gives other results.
-
-    Args:
-        network: Any module. It is left as it is.
-        path: The file.
-        inputs: Its arguments by name, with any number of rows.
-        outputs: Names for its results; by default `output`, numbered if there are several.
-        metadata: Text to store in the file.
-        extend: Takes the checked `onnx.ModelProto`, and returns the one to write.
-    """
+def checked_graph(
+    network: nn.Module, inputs: Mapping[str, Tensor], outputs: Sequence[str] = ()
+) -> Any:
+    """Return an `onnx.ModelProto` with a free batch size, unless ONNX Runtime disagrees with it."""
     folded = fold(network).cpu().float().to(memory_format=torch.contiguous_format)
     examples = tuple(_with_enough_rows(example.cpu()) for example in inputs.values())
     device = next(network.parameters()).device
@@ -125,15 +102,14 @@ def save_onnx(
             verbose=False,
         )
     assert program
-    program.model.metadata_props.update(metadata or {})
     # The exporter notes, on each node, the files and lines of this machine that made it.
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()
-    content = program.model_proto.SerializeToString()
+    model = program.model_proto
 
     feed = {name: example.numpy() for name, example in zip(inputs, examples, strict=True)}
     for name, ours, theirs in zip(
-        outputs, expected, onnx_session(content).run(None, feed), strict=True
+        outputs, expected, onnx_session(model.SerializeToString()).run(None, feed), strict=True
     ):
         ours = ours.cpu().float()
         error = (ours - torch.from_numpy(theirs)).norm() / ours.norm().clamp_min(1e-9)
@@ -141,7 +117,39 @@ def save_onnx(
             raise ValueError(
                 f"ONNX Runtime's {name} are off by {error:.2g}, so nothing is written."
             )
+    return model
+
+
+def save_onnx(
+    network: nn.Module,
+    path: str | Path,
+    inputs: Mapping[str, Tensor],
+    outputs: Sequence[str] = (),
+    metadata: Mapping[str, str] | None = None,
+    extend: Callable[[Any], Any] | None = None,
+) -> None:
+    """Write a folded network with a free batch size, unless ONNX Runtime gives other results.
+
+    Args:
+        network: Any module. It is left as it is.
+        path: The file.
+        inputs: Its arguments by name, with any number of rows.
+        outputs: Names for its results; by default `output`, numbered if there are several.
+        metadata: Text to store in the file.
+        extend: Takes the checked `onnx.ModelProto`, and returns the one to write.
+    """
+    write_graph(checked_graph(network, inputs, outputs), path, metadata, extend)
+
+
+def write_graph(
+    model: Any,
+    path: str | Path,
+    metadata: Mapping[str, str] | None = None,
+    extend: Callable[[Any], Any] | None = None,
+) -> None:
+    for key, value in (metadata or {}).items():
+        model.metadata_props.add(key=key, value=value)
     if extend:
-        content = extend(program.model_proto).SerializeToString()
+        model = extend(model)
     with replacing(Path(path)) as temporary:
-        temporary.write_bytes(content)
+        temporary.write_bytes(model.SerializeToString())

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule
 from safetensors import safe_open
 
 from lightning_tricks.data import DetectionData, ImageData
-from lightning_tricks.deploy.onnx_files import onnx_session
+from lightning_tricks.deploy.engines.onnx_runtime import onnx_session
 from lightning_tricks.inference.onnx_tasks import OnnxClassifier, OnnxDetector
 from lightning_tricks.layers.detections import Selection
 from lightning_tricks.storage.checkpoints import Checkpoint

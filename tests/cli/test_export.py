@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from lightning_tricks import networks
 from lightning_tricks.cli import main
 from lightning_tricks.deploy import load_darknet
-from lightning_tricks.deploy.onnx_files import onnx_session
+from lightning_tricks.deploy.engines.onnx_runtime import onnx_session
 from lightning_tricks.tasks import GAN, AdaNetClassifier, Classifier, Detector
 from tests.tasks.detectors import write_dataset
 

@@ -103,10 +103,11 @@ def test_a_fold_that_would_be_wrong_is_noticed():
 
 SCRIPT = """
 import torch
-from lightning_tricks.deploy import freeze, freezing
+from lightning_tricks.deploy import freeze, freezing, frozen
 from lightning_tricks.networks import NFResNet
 times = iter([1, 1, 0] * 2)
-freezing._seconds = lambda *_: next(times)
+freezing.seconds_of = frozen.seconds_of = lambda *_: next(times)
+freezing.GRAPH_SECONDS = float("inf")
 for _ in range(2):
     network = NFResNet([1], 4, widths=[8], stem_width=8, skip_init=1).eval()
     x = torch.randn(3, 3, 16, 16)

@@ -14,7 +14,7 @@ from lightning_tricks import Run, compare
 from lightning_tricks.analysis.selection import gain_of_choosing, paired_interval
 from lightning_tricks.callbacks import EMA, SWAG, AverageHistory
 from lightning_tricks.core.metrics import direction
-from lightning_tricks.deploy.onnx_files import onnx_session
+from lightning_tricks.deploy.engines.onnx_runtime import onnx_session
 from tests.cli.recipes import flags
 from tests.helpers import make_trainer
 from tests.runs import tiny

@@ -14,7 +14,7 @@ from torchvision.transforms import v2
 from lightning_tricks import Run, load
 from lightning_tricks.analysis.calibration import fit_temperature
 from lightning_tricks.cli import main
-from lightning_tricks.deploy.onnx_files import onnx_session
+from lightning_tricks.deploy.engines.onnx_runtime import onnx_session
 from tests.fixtures import FOLDERS
 from tests.helpers import write_images
 from tests.inference.conftest import TINY, fit

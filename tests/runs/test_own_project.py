@@ -14,7 +14,7 @@ from lightning.pytorch import seed_everything
 from safetensors.torch import load_file
 
 from lightning_tricks import Run, compare
-from lightning_tricks.deploy.onnx_files import onnx_session
+from lightning_tricks.deploy.engines.onnx_runtime import onnx_session
 from tests.helpers import make_trainer
 from tests.runs.tiny import run, summary, validated
 

@@ -20,7 +20,7 @@ def digit_scenes() -> dict[str, BoxedImages]:
 
 def _compose(digits: LabelledImages, count: int, seed: int) -> BoxedImages:
     rng = np.random.RandomState(seed)
-    scenes = rng.randint(0, 40, (count, SIDE, SIDE, 3), np.uint8)
+    scenes = rng.randint(0, 40, (count, SIDE, SIDE, 3), dtype=np.uint8)
     rows, owners = [], []
     for number, scene in enumerate(scenes):
         taken = torch.zeros(1, 4)
