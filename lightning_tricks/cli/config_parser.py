@@ -59,6 +59,7 @@ class ConfigParser(LightningCLI):
             parser.add_argument("--pictures", type=text, help="A folder for drawn boxes.")
             parser.add_argument("--top_k", type=PositiveInt | None, help="Classes to name.")
             parser.add_argument("--min_score", type=float | None, help="Of a box or a label.")
+            parser.add_argument("--int8", action="store_true", help="Quantise the run first.")
             parser.add_argument("--cfg", type=text, help="A Darknet .cfg, in place of a run.")
             parser.add_argument("--weights", type=text, help="Its .weights.")
             parser.add_argument("--names", type=text, help="Its class names.")

@@ -15,11 +15,14 @@ def export(options: Namespace) -> None:
     if options.ckpt_path and not darknet:
         run = Run.open(options.ckpt_path, root=options.root)
         refuse_precious(options.output, [run.checkpoint.path], run.data)
-        written = export_run(run, options.output, options.use, options.calibrate, **extra)
+        written = export_run(
+            run, options.output, options.use, options.calibrate, options.int8, **extra
+        )
     elif options.cfg and options.weights and not options.ckpt_path:
-        if options.use or options.root or options.calibrate:
+        if options.use or options.root or options.calibrate or options.int8:
             raise ValueError(
-                "--use, --raw, --calibrate and --data.root are for a run, not for Darknet files."
+                "--use, --raw, --calibrate, --int8 and --data.root are for a run, not for "
+                "Darknet files."
             )
         refuse_precious(options.output, darknet)
         detector, data = open_darknet_pair(options.cfg, options.weights, options.names)

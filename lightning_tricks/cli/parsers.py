@@ -170,6 +170,7 @@ def export(add: Add) -> None:
         help="make a detector's ONNX return final boxes above this score; default: its own",
     )
     add("--calibrate", action="store_true", help="first fit the temperature or threshold anew")
+    add("--int8", action="store_true", help="quantise an .onnx, and print what that costs")
     add("--cfg", type=path, help="a Darknet .cfg, in place of a checkpoint")
     add("--weights", type=path, help="its .weights")
     add("--names", type=path, help="its class names")

@@ -45,6 +45,7 @@ FLAGS = {
         "--top_k N": "how many classes to name",
         "--min_score X": "of a box or a label; default: the fitted threshold",
         "--pictures FOLDER": "where to draw a detector's boxes",
+        "--int8": "quantise the run first, and print what that costs",
         "--cfg FILE": "a Darknet .cfg, in place of a run",
         "--weights FILE": "its .weights",
         "--names FILE": "its class names",

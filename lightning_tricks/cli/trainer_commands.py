@@ -1,6 +1,7 @@
 """`fit`, `validate`, `test` and `predict`."""
 
 import json
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -18,6 +19,7 @@ from lightning_tricks.inference.video import is_video
 from lightning_tricks.inference.video_answers import write_video_answers
 from lightning_tricks.reporting.publish import run_folder
 from lightning_tricks.runs import predictions
+from lightning_tricks.runs.export import export_run
 from lightning_tricks.runs.launch import Launch
 from lightning_tricks.runs.overrides import refuse_other_average
 from lightning_tricks.runs.run import Run
@@ -113,6 +115,21 @@ def _from_model_file(request: Request, path: Path) -> Iterator[tuple[Launch, Tra
         yield launch, trainer
 
 
+@contextmanager
+def _in_int8(request: Request) -> Iterator[tuple[Launch, Trainer]]:
+    assert request.checkpoint
+    if any(arg.startswith(("--model", "--data", "--config")) for arg in request.args):
+        raise ValueError("--int8 takes the run as it is. Leave out --model, --data and --config.")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "int8.onnx")
+        export_run(Run.open(request.checkpoint.path), path, request.options["use"], int8=True)
+        model, data = open_model_file(path)
+    launch = Launch("predict", request.config, request.parser, model, data)
+    launch.config["trainer"]["callbacks"] = None
+    with launch.trainer(None) as trainer:
+        yield launch, trainer
+
+
 def predict(args: Sequence[str], started: float) -> None:
     paths, others = take_flag(args, "--ckpt_path")
     file = as_path(paths[-1]) if paths and is_model_file(as_path(paths[-1])) else None
@@ -122,12 +139,16 @@ def predict(args: Sequence[str], started: float) -> None:
         raise ValueError("Give either --ckpt_path, or --cfg and --weights.")
     if darknet := options["weights"] or options["cfg"]:
         file = file or as_path(darknet)
+    if file and options["int8"]:
+        raise ValueError("--int8 needs a run and its data. A file runs as it was exported.")
     if file:
         opened = _from_model_file(request, file)
     elif request.checkpoint is None:
         raise ValueError("predict needs trained weights. Give them with --ckpt_path.")
     elif options["names"]:
         raise ValueError("--names is for Darknet weights. A run knows its classes.")
+    elif options["int8"]:
+        opened = _in_int8(request)
     else:
         opened = _scoring(request, started)
     output, pictures = (options[key] and as_path(options[key]) for key in ("output", "pictures"))

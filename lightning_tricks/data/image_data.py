@@ -448,10 +448,7 @@ class ImageData(SplitData):
         """Yield the same sample of training images at each call, as evaluation would show them."""
         train = self.dataset("train")
         plain = ImageBatches(train.images, train.labels, self._eval_transform)
-        finish = FinishBatch(self.format)
-        rows = torch.randperm(len(plain), generator=torch.Generator().manual_seed(0))
-        for batch in rows[:limit].split(self.batch_size):
-            yield finish(plain.__getitems__(batch.tolist()))
+        return map(FinishBatch(self.format), self._sampled(plain, limit))
 
     @property
     def network_arguments(self) -> dict[str, Any]:

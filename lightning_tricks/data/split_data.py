@@ -1,7 +1,7 @@
 """What the DataModules share: three splits, a record of them, and a loader for each."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -413,6 +413,11 @@ class SplitData(Described, LightningDataModule):
             collate_fn=Stages(finish, on_device, device),
             pin_memory=self._device().type == "cuda",
         )
+
+    def _sampled(self, dataset: Any, limit: int) -> Iterator[Any]:
+        rows = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(0))
+        for batch in rows[:limit].split(self.batch_size):
+            yield dataset.__getitems__(batch.tolist())
 
     def train_dataloader(self) -> DataLoader[Any]:
         loader = self._loader(self.dataset("train"), train=True)

@@ -17,9 +17,10 @@ from lightning_tricks.callbacks.rehearsal import quiet_lightning
 from lightning_tricks.core.preserve import uncalibrated
 from lightning_tricks.core.signature import signature
 from lightning_tricks.deploy.exported import Exported
-from lightning_tricks.deploy.onnx_files import ByKeyword, save_onnx
+from lightning_tricks.deploy.onnx_files import ByKeyword, checked_graph, write_graph
 from lightning_tricks.runs import calibrating
 from lightning_tricks.runs.ensembling import Joined, returns_logits
+from lightning_tricks.runs.quantizing import measured_int8, require_quantizable
 from lightning_tricks.runs.run import Run
 from lightning_tricks.runs.weight_sets import RAW, STORED, WeightSet
 from lightning_tricks.storage.files import copy_file
@@ -38,17 +39,26 @@ from lightning_tricks.storage.weight_files import write_safetensors
 
 
 def export_run(
-    run: Run, output: Path, use: str | None = None, calibrate: bool = False, **options: Any
+    run: Run,
+    output: Path,
+    use: str | None = None,
+    calibrate: bool = False,
+    int8: bool = False,
+    **options: Any,
 ) -> list[Path]:
     """Write one of a run's sets of weights, by default the served one, and return the files.
 
     With `calibrate`, their temperature or threshold is first fitted on the validation split.
+    With `int8`, an ONNX file's convolutions are quantised.
     """
+    if int8 and output.suffix.lower() != ".onnx":
+        raise ValueError("Only an .onnx file can be int8.")
     chosen = run.weight_set(use or run.served)
     name = chosen.name
     if len(chosen.members) > 1:
-        if calibrate:
-            raise ValueError(f"--calibrate is for one network, and {name} is an ensemble.")
+        if calibrate or int8:
+            flag = "--calibrate" if calibrate else "--int8"
+            raise ValueError(f"{flag} is for one network, and {name} is an ensemble.")
         return _export_ensemble(run, chosen, output, options)
     notes: dict[str, Any] = {PRECISION_KEY: run.precision}
     if name != STORED:
@@ -62,7 +72,7 @@ def export_run(
             notes.pop(CONFIG_KEY, None)
         if calibrate:
             calibrating.calibrate(holder.model, run)
-        return Export(holder.model, run.data, notes).write(output, **options)
+        return Export(holder.model, run.data, notes, int8).write(output, **options)
 
 
 def _export_ensemble(
@@ -101,11 +111,13 @@ class Export:
         model: Its optional `exported` decides what the files hold.
         data: Its DataModule, or None.
         notes: Further entries of a `.ckpt`.
+        int8: Whether to quantise an ONNX graph.
     """
 
     model: LightningModule
     data: Any
     notes: dict[str, Any] = field(default_factory=dict)
+    int8: bool = False
 
     def write(self, output: Path, **options: Any) -> list[Path]:
         """Write the format that the suffix names, and return the files."""
@@ -115,7 +127,6 @@ class Export:
         suffix = output.suffix.lower()
         if reason := exported.refusals.get(suffix):
             raise ValueError(reason)
-        metadata = {key: json.dumps(value) for key, value in exported.metadata.items()}
         with exported.context():
             if suffix in exported.writers:
                 return _write_with_companions(exported.writers[suffix], output)
@@ -123,25 +134,24 @@ class Export:
                 holder = exported.network if exported.weights is None else exported.weights
                 state = holder.state_dict()
                 tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
-                write_safetensors(output, tensors, metadata)
+                write_safetensors(output, tensors, _as_text(exported.metadata))
             elif suffix == ".onnx":
-                if not exported.inputs:
-                    raise ValueError(
-                        "ONNX needs example inputs. Set the module's example_input_array."
-                    )
-                save_onnx(
-                    exported.network,
-                    output,
-                    exported.inputs,
-                    exported.outputs,
-                    metadata,
-                    exported.extend_onnx,
-                )
+                self._write_onnx(exported, output)
             elif suffix == ".ckpt":
                 write_torch_file(output, self._checkpoint())
             else:
                 raise ValueError(f"{type(self.model).__name__} cannot be written as {suffix}.")
         return [output]
+
+    def _write_onnx(self, exported: Exported, output: Path) -> None:
+        if not exported.inputs:
+            raise ValueError("ONNX needs example inputs. Set the module's example_input_array.")
+        if self.int8:
+            require_quantizable(self.model, self.data, exported)
+        graph = checked_graph(exported.network, exported.inputs, exported.outputs)
+        if self.int8:
+            graph = measured_int8(self.model, self.data, exported, graph)
+        write_graph(graph, output, _as_text(exported.metadata), exported.extend_onnx)
 
     def offer(self, options: dict[str, Any]) -> Exported:
         member: Any = getattr(self.model, "exported", None)
@@ -170,6 +180,10 @@ class Export:
             checkpoint[type(self.data).__qualname__] = state
         self.model.on_save_checkpoint(checkpoint)
         return checkpoint | self.notes
+
+
+def _as_text(metadata: dict[str, Any]) -> dict[str, str]:
+    return {key: json.dumps(value) for key, value in metadata.items()}
 
 
 def _example_inputs(model: LightningModule) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """What each task offers for export."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -36,6 +37,7 @@ def embedding_export(task: Any, data: Any) -> Exported:
 
 def classifier_export(task: Any, data: Any) -> Exported:
     exported = Exported(task, _images(task, data), ["logits"], _metadata(task, data), task.network)
+    exported.forward_through = lambda graph: partial(_logits_through, graph)
     exported.metadata["classifier"] = {
         "flip_average": task.flip_average,
         "shift_average": task.shift_average,
@@ -55,6 +57,15 @@ def classifier_export(task: Any, data: Any) -> Exported:
         reason = "ONNX cannot hold the tables of a HashedLinear. Use .safetensors."
         exported.refusals[".onnx"] = reason
     return exported
+
+
+def _logits_through(graph: Callable[..., list[Tensor]], images: Tensor) -> Tensor:
+    return graph(images.cpu())[0].to(images.device)
+
+
+def _boxes_through(graph: Callable[..., list[Tensor]], selection: Any, images: Tensor) -> list[Any]:
+    outputs = [output.to(images.device) for output in graph(images.cpu())]
+    return list(map(selection.among, *outputs))
 
 
 def generator_export(task: Any, data: Any, truncation: float | None) -> Exported:
@@ -93,6 +104,7 @@ def detector_export(
     metadata["calibration"] = asdict(calibration)
     if suppress is True:
         suppress = calibration.threshold
+    exported.forward_through = lambda graph: partial(_boxes_through, graph, selection)
     exported.writers[".weights"] = partial(_write_darknet, task.network, data)
     if type(coding) is not type(task.network.box_coding):
         exported.refusals[".weights"] = f"Darknet cannot decode {type(coding).__name__}."

@@ -1,5 +1,6 @@
 """The DataModule for object detection."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -352,6 +353,11 @@ class DetectionData(SplitData):
             return self._batched(dataset, train, workers)
         # Rounding to bytes would make scores depend on the number of workers.
         return self._batched(dataset, train, workers, partial(pack, as_bytes=train), unpack)
+
+    def unaugmented_batches(self, limit: int) -> Iterator[BoxBatch]:
+        """Yield the same sample of training images at each call, as evaluation would show them."""
+        plain = BoxBatches(self.dataset("train").split, self._view, None)
+        return self._sampled(plain, limit)
 
     @property
     def network_arguments(self) -> dict[str, Any]:
