@@ -120,11 +120,9 @@ class Frozen(nn.Module):
         for engine in self._engines(content):
             route = _Route(engine, tree_structure(expected))
             with suppress(Exception):
-                agrees = relative_error(route(*inputs), expected) <= allowed_error(
-                    self.compute_dtype
-                )
+                error = relative_error(route(*inputs), expected)
                 seconds = seconds_of(partial(route, *inputs))
-                if agrees and seconds < least:
+                if error <= allowed_error(self.compute_dtype) and seconds < least:
                     least = seconds
                     self._route = route
         self._routed = _signature(inputs)

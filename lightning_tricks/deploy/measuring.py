@@ -18,14 +18,19 @@ def allowed_error(precision: torch.dtype) -> float:
     return EXACT if precision.itemsize > 2 else ROUNDED
 
 
-def seconds_of(call: Callable[[], Any], repeats: int = 3) -> float:
+def seconds_of(call: Callable[[], Any], repeats: int = 5) -> float:
     times = []
     for _ in range(repeats):
         start = time.perf_counter()
-        # Reading a value waits for the device.
-        apply_to_collection(call(), Tensor, lambda output: output.sum().item())
+        apply_to_collection(call(), Tensor, _wait_for)
         times.append(time.perf_counter() - start)
     return min(times)
+
+
+def _wait_for(output: Tensor) -> None:
+    # On a CPU, this would wake torch's threads, which then spin beside another engine's.
+    if not output.is_cpu:
+        output.sum().item()
 
 
 def relative_error(outputs: Any, expected: Any) -> float:
