@@ -59,6 +59,13 @@ class WarmupDecay(LRScheduler):
         # A run that is resumed with more epochs must not keep its old end, and a rate of zero.
         return {key: value for key, value in super().state_dict().items() if key != "total_steps"}
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        # The optimizer of a finished run comes back with that rate too.
+        has_ended = all(group["lr"] == 0 for group in self.optimizer.param_groups)
+        if has_ended and self.total_steps:
+            self.fit_to(self.total_steps)
+
 
 class BurnIn(LRScheduler):
     """Darknet's schedule: (step / burn_in)⁴, then a tenth at each milestone. Stepped every batch.

@@ -148,7 +148,9 @@ class Detector(CalibratedTask):
         optimizer = self.make_optimizer(marked(decay_groups(self), backbone, "backbone"))
         if factor == "auto":
             factor = pretrained_lr_factor(backbone, backbone.parameters(), optimizer)
-            rank_zero_info(f"The backbone learns at {factor:g} of the rate, to suit its weights.")
+            # A resumed run is about to get its weights and its rates from the checkpoint.
+            if not (self._trainer and self.trainer.ckpt_path):
+                rank_zero_info(f"The backbone learns at {factor:g} of the rate, for its weights.")
         for group in optimizer.param_groups:
             if group["backbone"]:
                 group["lr"] = group["lr"] * factor
@@ -281,7 +283,10 @@ class Detector(CalibratedTask):
         return [Freezing(), DetectionWriter(files, output, data, pictures)]
 
     def restored_arguments(self, training: bool) -> list[str]:
-        return [*super().restored_arguments(training), "fit_anchors", "backbone_only"]
+        own = ["fit_anchors", "backbone_only"]
+        if training:
+            own.append("backbone_lr_factor")
+        return [*super().restored_arguments(training), *own]
 
     def exported(self, data: Any, suppress: float | Literal[True] | None = None) -> Exported:
         return detector_export(self, data, suppress)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lightning_tricks.data import ImageData
-from lightning_tricks.runs.predictions import predict
+from lightning_tricks.runs.predictions import Wishes, predict
 from lightning_tricks.tasks import MultiLabelClassifier
 from tests.helpers import make_trainer
 
@@ -28,4 +28,5 @@ if __name__ == "__main__":
     torch.save(
         make_trainer(**options).validate(model(), data(), verbose=False), f"{os.environ['RANK']}.pt"
     )
-    predict(make_trainer(**options), model(), data(), None, "set/val/b/0.png", Path("one.csv"))
+    wishes = Wishes("set/val/b/0.png", Path("one.csv"))
+    predict(make_trainer(**options), model(), data(), None, wishes)

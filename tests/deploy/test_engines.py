@@ -109,3 +109,25 @@ from lightning_tricks.deploy.engines.open_vino import imported_openvino
 print("CPU" in imported_openvino().Core().available_devices, "openvino_telemetry" in sys.modules)
 """
     assert run_python("-c", script).split() == ["True", "False"]
+
+
+SIGNAL_SCRIPT = """
+import gc, signal, torch
+from lightning_tricks.deploy.engines.open_vino import OpenVINO
+from lightning_tricks.deploy.onnx_files import checked_graph
+rows = torch.randn(3, 2)
+content = checked_graph(torch.nn.Linear(2, 2), {"rows": rows}).SerializeToString()
+engines = [OpenVINO(content), OpenVINO(content)]
+for engine in engines:
+    engine(rows)
+del engine
+while engines:
+    del engines[0]
+    gc.collect()
+signal.signal(signal.SIGINT, lambda *_: print("handled"))
+signal.raise_signal(signal.SIGINT)
+"""
+
+
+def test_a_signal_is_handled_after_engines_were_freed():
+    assert run_python("-c", SIGNAL_SCRIPT).split() == ["handled"]

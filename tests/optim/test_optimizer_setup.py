@@ -79,3 +79,19 @@ def test_conv_muon_steps_as_timms_does_and_calls_a_hook_once(monkeypatch, dtype,
         peer.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=tolerance, rtol=0)
     assert len(calls) == 3
+
+
+def test_a_finished_run_that_is_extended_wastes_no_step_at_a_rate_of_zero():
+    def schedule(total_steps, taken):
+        optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr=1)
+        scheduler = WarmupDecay(optimizer, 0, "linear", total_steps)
+        for _ in range(taken):
+            optimizer.step()
+            scheduler.step()
+        return scheduler
+
+    finished = schedule(4, 4)
+    extended = schedule(8, 0)
+    extended.optimizer.load_state_dict(finished.optimizer.state_dict())
+    extended.load_state_dict(finished.state_dict())
+    assert extended.optimizer.param_groups[0]["lr"] == 0.5

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import cache
 from threading import Lock
 from typing import Any
 
@@ -25,12 +26,19 @@ def imported_openvino() -> Any:
     return openvino
 
 
+@cache
+def _core() -> Any:
+    # Each core installs a stack for signals. Freeing several can leave a dead one in place, and
+    # the next Ctrl+C then crashes the process.
+    return imported_openvino().Core()
+
+
 class OpenVINO(GraphEngine):
     name = "openvino"
     specialises = True
 
     def load(self, shapes: Shapes | None) -> Callable[[Arrays], Arrays]:
-        core = imported_openvino().Core()
+        core = _core()
         model = core.read_model(self.content)
         if shapes:
             model.reshape({index: list(shape) for index, shape in enumerate(shapes)})
