@@ -210,7 +210,8 @@ class HeadAware(BeforeStep):
     def _announce(self, pl_module: LightningModule, layers: list[nn.Module]) -> None:
         names = []
         for name, layer in pl_module.named_modules():
-            if layer in layers:
+            # A metric of torchmetrics says that it equals anything.
+            if any(layer is head for head in layers):
                 note = " (and what is tied to it)" if is_tied(layer, pl_module) else ""
                 names.append(plain_name(name) + note)
         if names:

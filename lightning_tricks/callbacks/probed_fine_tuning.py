@@ -17,9 +17,16 @@ from lightning_tricks.callbacks.inputs import dry_run
 from lightning_tricks.callbacks.replay import training_batches
 from lightning_tricks.core import shards
 from lightning_tricks.core.head import RunOrder
-from lightning_tricks.core.preserve import preserved_buffers_and_modes, preserved_rng
+from lightning_tricks.core.preserve import (
+    preserved_buffers_and_modes,
+    preserved_rng,
+    seed_generators,
+)
 from lightning_tricks.optim.pretrained_rates import pretrained_lr_factor
 
+# A step may mix only now and then.
+MIXING_TRIALS = 4
+ROUNDING = 1e-3
 REMEDY = "Use FineTuning, which trains any head first."
 
 
@@ -106,6 +113,7 @@ class LinearProbeFineTuning(FineTuning, Stateful):
         with _evaluating(trainer, pl_module):
             heads = _heads(trainer, pl_module, batch)
             if trainer.global_step == 0:
+                _require_rows_in_place(trainer, pl_module, heads, batch)
                 self._fit_heads(trainer, pl_module, heads)
         if self._chooses_factor:
             of_heads = set(nn.ModuleList(heads).parameters())
@@ -221,6 +229,28 @@ def _features(
             if sum(map(len, labels)) >= limit:
                 break
     return [torch.cat(own) for own in parts.values()], torch.cat(labels)
+
+
+def _require_rows_in_place(
+    trainer: Trainer, pl_module: LightningModule, heads: list[nn.Module], batch: Any
+) -> None:
+    """Raise if a change to the first sample reaches the head in another row."""
+    inputs, labels = _pair(batch)
+    if hasattr(pl_module, "logits_of") or len(inputs) < 2:
+        return
+    changed = torch.cat([inputs[1:2], inputs[1:]])
+
+    def features(rows: Tensor, seed: int) -> Tensor:
+        seed_generators(seed)
+        return _features(trainer, pl_module, heads, [[rows, labels]], 1)[0][0]
+
+    for seed in range(MIXING_TRIALS):
+        moved = (features(changed, seed) - features(inputs, seed)).norm(dim=1)
+        if len(moved) != len(inputs) or moved[1:].max() > moved[0] / 2 + ROUNDING:
+            raise ValueError(
+                "training_step mixes or reorders samples, so the probe cannot pair them with their "
+                "labels. Give the module a method logits_of(inputs) that does neither."
+            )
 
 
 def _targets(labels: Tensor, outputs: int) -> Tensor:

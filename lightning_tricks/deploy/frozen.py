@@ -1,9 +1,10 @@
 """A folded network, and the engine that runs it."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 from dataclasses import dataclass
 from functools import partial
+from io import StringIO
 from itertools import chain
 from typing import Any
 
@@ -18,7 +19,7 @@ from lightning_tricks.deploy.engines.graph_engine import GraphEngine
 from lightning_tricks.deploy.engines.onnx_runtime import ONNXRuntime
 from lightning_tricks.deploy.engines.open_vino import OpenVINO
 from lightning_tricks.deploy.int8 import quantized, refuse_gates
-from lightning_tricks.deploy.measuring import ROUNDED, allowed_error, relative_error, seconds_of
+from lightning_tricks.deploy.measuring import allowed_error, relative_error, seconds_of
 from lightning_tricks.deploy.onnx_files import EXAMPLES, checked_graph
 from lightning_tricks.layers import Gate
 from lightning_tricks.layers.resampling import UpsamplingConv2d
@@ -29,7 +30,7 @@ MATRIX_LAYERS = nn.Conv2d, nn.ConvTranspose2d, UpsamplingConv2d, nn.Linear
 
 
 class Frozen(nn.Module):
-    """What `freeze` returns. It takes the original's inputs, and shows its attributes.
+    """What `freeze` returns. It takes the original's inputs by position, and shows its attributes.
 
     Attributes:
         network: The folded copy.
@@ -93,7 +94,10 @@ class Frozen(nn.Module):
     def forward(self, *inputs: Any) -> Any:
         if self._route and self.int8_error is not None:
             if _signature([x[:1] for x in inputs]) != self._routed:
-                raise ValueError("In int8, only the batch size may differ from the examples'.")
+                raise ValueError(
+                    "In int8, only the batch size may differ from the examples'. Their other sizes "
+                    "and their dtype must stay."
+                )
             return self._route(*inputs)
         if self._route and _signature(inputs) == self._routed:
             return self._route(*inputs)
@@ -113,7 +117,7 @@ class Frozen(nn.Module):
         """Keep the fastest engine for such inputs, if one beats torch and agrees with it."""
         try:
             content = _graph_of(original, inputs).SerializeToString()
-        except Exception:  # The exporter's errors have no common class, and torch still serves.
+        except ValueError:
             return
         expected = self(*inputs)
         least = seconds_of(lambda: self(*inputs))
@@ -154,7 +158,8 @@ class Frozen(nn.Module):
             return
         present = seconds_of(lambda: self(*inputs))
         is_faster = seconds_of(lambda: self._run(run, inputs)) < present
-        if is_faster and relative_error(outputs, self(*inputs)) <= ROUNDED:
+        error = relative_error(outputs, self(*inputs))
+        if is_faster and error <= allowed_error(self.compute_dtype):
             self._compiled[_signature(inputs)] = run
             self._route = None
 
@@ -172,8 +177,19 @@ class _Route:
 
 def _graph_of(network: nn.Module, inputs: Sequence[Tensor]) -> Any:
     named = {f"input_{index}": x[:EXAMPLES] for index, x in enumerate(inputs)}
-    with autocast(torch.device("cpu"), torch.float32), torch.inference_mode(False):
-        return checked_graph(network, {name: x.clone() for name, x in named.items()})
+    try:
+        # The exporter prints pages of graphs when it fails.
+        with (
+            autocast(torch.device("cpu"), torch.float32),
+            torch.inference_mode(False),
+            redirect_stderr(StringIO()),
+        ):
+            return checked_graph(network, {name: x.clone() for name, x in named.items()})
+    except Exception as error:  # The exporter's errors have no common class.
+        raise ValueError(
+            "The network cannot be traced to ONNX with a free batch size. Its forward must not "
+            "branch on values, loop over samples, or use len(x) in place of x.shape[0]."
+        ) from error
 
 
 def _signature(inputs: Sequence[Any]) -> Any:

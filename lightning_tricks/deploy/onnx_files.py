@@ -112,7 +112,7 @@ def checked_graph(
         outputs, expected, onnx_session(model.SerializeToString()).run(None, feed), strict=True
     ):
         ours = ours.cpu().float()
-        error = (ours - torch.from_numpy(theirs)).norm() / ours.norm().clamp_min(1e-9)
+        error = (ours - torch.from_numpy(theirs).float()).norm() / ours.norm().clamp_min(1e-9)
         if not error <= TOLERANCE:
             raise ValueError(
                 f"ONNX Runtime's {name} are off by {error:.2g}, so nothing is written."

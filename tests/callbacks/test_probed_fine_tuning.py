@@ -6,6 +6,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, PredefinedSplit
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_tricks.analysis.logistic import PENALTIES, fit_head
 from lightning_tricks.callbacks import EMA, SWA, LinearProbeFineTuning
@@ -146,3 +147,27 @@ def test_a_sample_that_misses_classes_is_named():
     trainer = make_trainer(callbacks=LinearProbeFineTuning(max_samples=48), max_steps=1)
     with pytest.warns(UserWarning, match="lack 1 of 3 classes"):
         trainer.fit(Pretrained(), by_class)
+
+
+@pytest.mark.parametrize("mixes", [False, True])
+def test_a_step_that_moves_samples_needs_logits_of(mixes):
+    class Shuffling(Pretrained):
+        def training_step(self, batch, batch_idx):
+            inputs, labels = batch
+            order = torch.randperm(len(labels))
+            moved = inputs.lerp(inputs[order], 0.5) if mixes else inputs[order]
+            return super().training_step((moved, labels[order]), batch_idx)
+
+    with pytest.raises(ValueError, match="logits_of"):
+        fitted(Shuffling())
+    Shuffling.logits_of = lambda self, inputs: self.net(inputs)
+    expected = fitted(Pretrained(lr=0)).net[-1].weight
+    torch.testing.assert_close(fitted(Shuffling(lr=0)).net[-1].weight, expected)
+
+
+def test_a_metric_is_not_named_as_the_head(caplog):
+    module = Pretrained()
+    module.accuracy = MulticlassAccuracy(3)
+    with caplog.at_level("INFO"):
+        fitted(module)
+    assert "takes net.4 for the head" in caplog.text

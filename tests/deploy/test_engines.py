@@ -131,3 +131,30 @@ signal.raise_signal(signal.SIGINT)
 
 def test_a_signal_is_handled_after_engines_were_freed():
     assert run_python("-c", SIGNAL_SCRIPT).split() == ["handled"]
+
+
+def test_compiled_code_in_float32_is_held_to_float32s_tolerance(monkeypatch):
+    def nearly(network):
+        return lambda images: {name: 1.01 * maps for name, maps in network(images).items()}
+
+    timed(monkeypatch, 2, 1)
+    monkeypatch.setattr(freezing, "GRAPH_SECONDS", float("inf"))
+    monkeypatch.setattr(freezing, "COMPILE_SECONDS", 0)
+    monkeypatch.setattr(frozen.inductor, "compiled", nearly)
+    assert freeze(TwoHeads(), IMAGES[:2], dtype=torch.float32).engine == "torch"
+
+
+def test_int8_keeps_a_mask_and_names_what_cannot_be_traced():
+    class Masking(TwoHeads):
+        def forward(self, images):
+            return super().forward(images)["near"] > 0
+
+    class Branching(TwoHeads):
+        def forward(self, images):
+            return super().forward(images if images.max() > 2 else -images)
+
+    network = Masking().eval()
+    mask = freeze(network, IMAGES[:2], dtype=torch.float32, calibration=[IMAGES])(IMAGES)
+    assert (mask == network(IMAGES)).float().mean() > 0.95
+    with pytest.raises(ValueError, match="must not branch"):
+        freeze(Branching(), IMAGES[:2], calibration=[IMAGES])
