@@ -25,6 +25,7 @@ QUICK = {
     "data/test_decoding.py": ["*"],
     "data/test_detection_files.py": ["*"],
     "data/test_dataset_objects.py": ["*"],
+    "deploy/test_engines.py": ["test_int8_is_close*"],
     "deploy/test_freeze.py": ["test_it_equals*"],
     "experiments/test_study_cache.py": ["*sbatch*", "*in_a_worker*"],
     "inference/test_detectors.py": ["*exported*suppress*"],
