@@ -10,6 +10,11 @@ from lightning_tricks.core.namespaces import has_class
 Start = int | float
 #: How much of a run is done and how long it is, in the same unit.
 Clock = tuple[float, float]
+#: Time sets the pace only when it leads the steps by this share of the run. So a generous limit
+#: leaves a run reproducible, however slow its first steps are.
+TIME_LEAD = 0.002
+#: The length of a run that only time limits, before any step has been timed.
+UNTIMED_STEPS = 10**9
 
 
 def check_start(start: Start) -> Start:
@@ -46,12 +51,31 @@ def _clocks(trainer: Trainer, epochs: float, agreed: bool = True) -> list[Clock]
         (epochs, trainer.max_epochs or 0),
         (trainer.global_step, trainer.max_steps),
     ]
+    limits += _watches(trainer, agreed)
+    return [(done, length) for done, length in limits if length > 0]
+
+
+def _watches(trainer: Trainer, agreed: bool = True) -> list[Clock]:
+    watches = []
     for timer in timers(trainer):
         elapsed = float(timer.time_elapsed())
         watch = elapsed, elapsed + timer.time_remaining()
         # The first rank's watch counts, so that all ranks act at the same step.
-        limits.append(trainer.strategy.broadcast(watch) if agreed else watch)
-    return [(done, length) for done, length in limits if length > 0]
+        watches.append(trainer.strategy.broadcast(watch) if agreed else watch)
+    return [(elapsed, limit) for elapsed, limit in watches if limit > 0]
+
+
+def steps_in_time(trainer: Trainer, done: int, planned: int | None) -> int:
+    """Return the steps of the run: those planned, or as many as fit into `max_time` at this pace.
+
+    Under a time limit, every rank must call this.
+    """
+    share = _furthest(_watches(trainer))
+    if planned is not None and share < min(1, done / planned + TIME_LEAD):
+        return planned
+    if done == 0 or share == 0:
+        return planned or UNTIMED_STEPS
+    return max(done, round(done / share))
 
 
 def _mark(fraction: float, length: float) -> float:
@@ -166,7 +190,8 @@ def epoch_position(trainer: Trainer, batches: int) -> tuple[int, int]:
 def run_position(trainer: Trainer, batches: int, who: str) -> tuple[int, int]:
     """Return the steps that are over after so many batches of this epoch, and those of the run.
 
-    Skipped steps count too, so that a schedule ends when the run does.
+    Skipped steps count too, so that a schedule ends when the run does. Under a time limit the
+    length is an estimate, which changes from step to step, and every rank must call this.
     """
     clocks = []
     if trainer.max_steps > 0:
@@ -178,9 +203,12 @@ def run_position(trainer: Trainer, batches: int, who: str) -> tuple[int, int]:
     ):
         done, steps = epoch_position(trainer, batches)
         clocks.append((trainer.current_epoch * steps + done, trainer.max_epochs * steps))
-    if not clocks:
-        raise ValueError(
-            f"{who} needs the number of steps. Set max_steps, or max_epochs with a loader that "
-            "has a length."
-        )
-    return max(clocks, key=lambda clock: (clock[0] / clock[1], -clock[1]))
+    if clocks:
+        done, planned = max(clocks, key=lambda clock: (clock[0] / clock[1], -clock[1]))
+        return done, steps_in_time(trainer, done, planned)
+    if timers(trainer):
+        return trainer.global_step, steps_in_time(trainer, trainer.global_step, None)
+    raise ValueError(
+        f"{who} needs the number of steps. Set max_steps, max_time, or max_epochs with a loader "
+        "that has a length."
+    )

@@ -18,7 +18,8 @@ class WarmupDecay(LRScheduler):
         optimizer: The optimizer whose rates are the peak.
         warmup: Share of the run spent rising.
         decay: Shape of the fall. The last two do not reach zero.
-        total_steps: Length of the run. The tasks fill it in from the Trainer.
+        total_steps: Length of the run. The tasks fill it in from the Trainer, and under
+            `max_time` keep it at the steps that will fit.
     """
 
     def __init__(

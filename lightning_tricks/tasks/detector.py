@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from lightning_tricks.analysis import anchors
 from lightning_tricks.analysis.average_precision import AveragePrecision
 from lightning_tricks.callbacks.monitors.learning_curves import REDRAW_SECONDS
+from lightning_tricks.callbacks.progress import steps_in_time
 from lightning_tricks.core.ranks import in_dataset_order
 from lightning_tricks.core.transfers import filled
 from lightning_tricks.data.detection.batches import BoxBatch, BoxBatches
@@ -188,7 +189,8 @@ class Detector(CalibratedTask):
         stride, old = self.network.stride, images.shape[2:]
         sides = range(self.multi_scale[0], self.multi_scale[1] + 1, stride)
         side = random.Random(self.global_step // STEPS_PER_SCALE).choice(sides)
-        steps = self.trainer.max_steps
+        planned = self.trainer.max_steps if self.trainer.max_steps > 0 else None
+        steps = steps_in_time(self.trainer, self.global_step, planned)
         if steps > 10 * FINAL_STEPS and self.global_step >= steps - FINAL_STEPS:
             side = sides[-1]
         new = [max(1, round(length * side / max(old) / stride)) * stride for length in old]

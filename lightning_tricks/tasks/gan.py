@@ -194,7 +194,7 @@ class GAN(Task):
     def _step_schedulers(self, interval: Interval) -> None:
         for config in self._schedulers:
             if config["interval"] == interval:
-                config["scheduler"].step()
+                self.lr_scheduler_step(config["scheduler"], None)
 
     def unpack(self, batch: Batch | Tensor, data: Any = None) -> Batch:
         """Return a batch's images with pixels in [-1, 1], and its labels."""

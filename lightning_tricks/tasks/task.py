@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
 from lightning_tricks.callbacks import ExactResume, LearningCurves
 from lightning_tricks.callbacks.checkpoint_editing import describe_weights
 from lightning_tricks.callbacks.finite_weights import FiniteWeights
+from lightning_tricks.callbacks.progress import UNTIMED_STEPS, steps_in_time, timers
 from lightning_tricks.optim import BurnIn, WarmupDecay
 from lightning_tricks.optim.groups import use_fused_kernels
 from lightning_tricks.storage.checkpoints import Checkpoint
@@ -59,6 +60,8 @@ class Task(Described, EvaluationLoop):
         self.compiler = Compiler()
         self.record_arguments()
         self._has_new_score = False
+        self._fits_schedule = False
+        self._planned: int | None = None
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -133,12 +136,9 @@ class Task(Described, EvaluationLoop):
             return optimizer
         scheduler = make(optimizer)
         if isinstance(scheduler, WarmupDecay) and scheduler.total_steps is None:
-            steps = self.trainer.estimated_stepping_batches
-            if not 0 <= steps < float("inf"):
-                raise ValueError(
-                    "WarmupDecay needs the length of the run. Set Trainer's max_steps."
-                )
-            scheduler.fit_to(max(1, int(steps)))
+            self._fits_schedule = True
+            self._planned = self._planned_steps()
+            scheduler.fit_to(self._planned or UNTIMED_STEPS)
         per_batch = isinstance(scheduler, WarmupDecay | BurnIn | OneCycleLR | CyclicLR)
         config: Any = {
             "scheduler": scheduler,
@@ -152,6 +152,17 @@ class Task(Described, EvaluationLoop):
             config["strict"] = self.trainer.check_val_every_n_epoch is not None
         return {"optimizer": optimizer, "lr_scheduler": config}
 
+    def _planned_steps(self) -> int | None:
+        """Return the length of the run, or None if only time limits it."""
+        steps = self.trainer.estimated_stepping_batches
+        if 0 <= steps < float("inf"):
+            return max(1, int(steps))
+        if not timers(self.trainer):
+            raise ValueError(
+                "WarmupDecay needs the length of the run. Set Trainer's max_steps or max_time."
+            )
+        return None
+
     def on_validation_end(self) -> None:
         self._has_new_score = not self.trainer.sanity_checking
 
@@ -161,6 +172,9 @@ class Task(Described, EvaluationLoop):
         if isinstance(scheduler, ReduceLROnPlateau) and by_steps and not self._has_new_score:
             return
         self._has_new_score = False
+        if isinstance(scheduler, WarmupDecay) and self._fits_schedule:
+            done = scheduler.last_epoch + 1
+            scheduler.total_steps = steps_in_time(self.trainer, done, self._planned)
         super().lr_scheduler_step(scheduler, metric)
 
     @property

@@ -57,7 +57,8 @@ class MemberCollector(RateCallback, Stateful):
     def __init__(self, directory: str | Path | None) -> None:
         self.directory = directory
         self.members: list[Path] = []
-        self._before = 0
+        self._passed = 0
+        self._is_starting = True
         self._run: str | None = None
 
     def save_points(self, total_steps: int) -> list[int]:
@@ -78,6 +79,7 @@ class MemberCollector(RateCallback, Stateful):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.position(trainer, 0)
+        self._is_starting = True
         chosen = str(self._choose_folder(trainer)) if trainer.is_global_zero else ""
         self._folder = as_path(trainer.strategy.broadcast(chosen))
         if not self.members and self._holds_others(self._folder) and not trainer.ckpt_path:
@@ -119,16 +121,24 @@ class MemberCollector(RateCallback, Stateful):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        self._before = self.position(trainer, batch_idx)[0]
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+        if self._is_starting:
+            self._is_starting = False
+            self._passed = self._points_passed(trainer, batch_idx)[0]
+
+    def _points_passed(self, trainer: Trainer, batches: int) -> tuple[int, int]:
+        """Count the save points that are over, and the steps."""
+        done, total = self.position(trainer, batches)
+        return bisect_right(self.save_points(total), done), done
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        after, total = self.position(trainer, batch_idx + 1)
-        points = self.save_points(total)
-        if bisect_right(points, after) > bisect_right(points, self._before):
-            self._save(trainer, pl_module, after)
+        # Under a time limit the points move, and one may be passed between two batches.
+        passed, step = self._points_passed(trainer, batch_idx + 1)
+        if passed > self._passed:
+            self._passed = passed
+            self._save(trainer, pl_module, step)
 
     def _save(self, trainer: Trainer, pl_module: LightningModule, step: int) -> None:
         if name := first_non_finite(pl_module):
@@ -226,7 +236,7 @@ class FastGeometricEnsemble(MemberCollector):
     def _turns(self, total_steps: int) -> list[int]:
         if self._first_step is None:
             return []
-        steps = total_steps - self._first_step
+        steps = max(1, total_steps - self._first_step)
         turns = triangle_turns(steps, max(1, min(self.cycles, steps // 2)))
         return [self._first_step + turn for turn in turns]
 
