@@ -7,9 +7,10 @@ import torch
 from scipy.optimize import minimize_scalar
 from torch import Tensor
 
+from lightning_tricks.core.limits import TEMPERATURES
+
 #: Nothing is fitted to fewer images, or to fewer labels or boxes that are to be found.
 MIN_SAMPLES = 10
-TEMPERATURES = 0.01, 100.0
 THRESHOLDS = [step / 100 for step in range(1, 100)]
 
 

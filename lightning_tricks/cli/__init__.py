@@ -11,9 +11,10 @@ from importlib import import_module
 from textwrap import fill
 from typing import NoReturn
 
-from lightning_tricks.cli.arguments import shipped_configs, take_flag
+from lightning_tricks.cli.arguments import flag_values, shipped_configs, take_flag
 from lightning_tricks.cli.errors import raised_in_users_code
 from lightning_tricks.cli.short_help import FULL_HELP, short_help
+from lightning_tricks.storage.paths import as_path, is_onnx
 
 TRAINER = "trainer_commands"
 # Each command's module, in which a function has its name, and its purpose.
@@ -70,14 +71,19 @@ def usage() -> str:
 
 def _run(command: str, args: Sequence[str], started: float, named: list[str]) -> None:
     """Run a command, and add the packages and classes that the user names to `named`."""
-    from lightning_tricks.cli.parsers import parse
+    from lightning_tricks.cli.parsers import parse, parse_onnx_prediction
 
     module, purpose = COMMANDS[command]
     trusted, args = take_flag(args, "--trust")
-    # The commands of the Trainer have LightningCLI's parser.
-    arguments = (args, started) if module == TRAINER else (parse(command, purpose, args),)
-
-    from lightning.pytorch.utilities.exceptions import MisconfigurationException
+    arguments: tuple[object, ...]
+    if command == "predict" and _names_onnx_file(args):
+        module = command = "predict_onnx"
+        arguments = (parse_onnx_prediction(args),)
+    elif module == TRAINER:
+        # The commands of the Trainer have LightningCLI's parser.
+        arguments = args, started
+    else:
+        arguments = (parse(command, purpose, args),)
 
     from lightning_tricks.cli.process import prepare_process, users_names
 
@@ -85,8 +91,6 @@ def _run(command: str, args: Sequence[str], started: float, named: list[str]) ->
     named += users_names(args)
     try:
         getattr(import_module(f"{__name__}.{module}"), command)(*arguments)
-    except MisconfigurationException as error:
-        raise ValueError(error) from error
     except RuntimeError as error:
         if not str(error).startswith("Early stopping conditioned on metric"):
             raise
@@ -97,6 +101,15 @@ def _run(command: str, args: Sequence[str], started: float, named: list[str]) ->
         raise ValueError(
             f"This needs {error.name}. Install the extra [{EXTRAS[error.name]}]."
         ) from error
+    except Exception as error:
+        if type(error).__name__ != "MisconfigurationException":
+            raise
+        raise ValueError(error) from error
+
+
+def _names_onnx_file(args: Sequence[str]) -> bool:
+    paths = flag_values(args, "--ckpt_path")
+    return bool(paths) and is_onnx(as_path(paths[-1])) and "--help" not in args
 
 
 def main(args: Sequence[str] | None = None) -> None:

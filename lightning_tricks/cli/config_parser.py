@@ -17,6 +17,7 @@ from lightning_tricks.cli.arguments import with_deep_nulls
 from lightning_tricks.cli.config_texts import config_files, decoded
 from lightning_tricks.cli.errors import chain
 from lightning_tricks.cli.parse_errors import in_short
+from lightning_tricks.data import DetectionData, ImageData  # noqa: F401  Flags may name them alone.
 from lightning_tricks.runs.inheriting import SECTION_TYPES
 from lightning_tricks.storage.checkpoints import Config
 

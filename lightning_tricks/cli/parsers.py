@@ -177,6 +177,31 @@ def export(add: Add) -> None:
     _saved(add)
 
 
+def parse_onnx_prediction(args: Sequence[str]) -> Namespace:
+    """Parse `predict` for an ONNX file. Any other model has the Trainer's flags."""
+    parser = _Parser("lightning-tricks predict", allow_abbrev=False)
+    add = parser.add_argument
+    add("--ckpt_path", type=path)
+    add("--input")
+    add("--output", type=path)
+    add("--pictures", type=path)
+    add("--top_k", type=count)
+    add("--min_score", type=float)
+    of_trainer = dict.fromkeys(
+        arg.partition("=")[0] for arg in args if arg.startswith("--trainer.")
+    )
+    for flag in of_trainer:
+        add(flag)
+        print(f"An ONNX file runs on the CPU, without a Trainer, so {flag} has no effect.")
+    options, others = parser.parse_known_args(args)
+    if others:
+        raise ValueError(
+            f"{options.ckpt_path} is a whole model, which runs on the CPU as it was exported. It "
+            f"takes --input, --output, --pictures, --top_k and --min_score, and no {others[0]}."
+        )
+    return options
+
+
 def dashboard(add: Add) -> None:
     add("task", choices=("classifier", "adanet", "gan", "detector"))
     add("--entity", help="save the workspace to W&B, for this user or team")

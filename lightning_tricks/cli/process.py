@@ -10,8 +10,6 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from lightning.pytorch.utilities.warnings import PossibleUserWarning
-
 from lightning_tricks.cli.arguments import with_config_paths
 from lightning_tricks.cli.config_texts import named_classes
 from lightning_tricks.core.namespaces import LIGHTNING_PACKAGES
@@ -34,8 +32,8 @@ def prepare_process(trusted: Sequence[str] = ()) -> None:
         os.environ[TRUST_VARIABLE] = ",".join([os.environ.get(TRUST_VARIABLE, ""), *trusted])
     keep_freed_memory()
     # Data in memory needs no workers, and a resumed run is meant to find its folder in use.
-    warnings.filterwarnings("ignore", ".*does not have many workers", PossibleUserWarning)
-    warnings.filterwarnings("ignore", ".*smaller than the logging interval", PossibleUserWarning)
+    warnings.filterwarnings("ignore", ".*does not have many workers")
+    warnings.filterwarnings("ignore", ".*smaller than the logging interval")
     warnings.filterwarnings("ignore", "Checkpoint directory .* is not empty")
     warnings.filterwarnings("ignore", ".*not supported by the model summary")
     warnings.filterwarnings("ignore", ".*callbacks used to create the checkpoint")

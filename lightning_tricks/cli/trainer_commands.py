@@ -3,7 +3,7 @@
 import json
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from lightning_tricks.callbacks.averaging.serving import averagers
 from lightning_tricks.cli.arguments import take_flag
 from lightning_tricks.cli.requests import Request, read_request, resumed_after_requeue
 from lightning_tricks.core.metrics import is_validated
+from lightning_tricks.inference.answering import write_onnx_answers
 from lightning_tricks.inference.model_files import is_model_file, open_model_file
 from lightning_tricks.inference.video import is_video
 from lightning_tricks.inference.video_answers import write_video_answers
@@ -23,7 +24,8 @@ from lightning_tricks.runs.export import export_run
 from lightning_tricks.runs.launch import Launch
 from lightning_tricks.runs.overrides import refuse_other_average
 from lightning_tricks.runs.run import Run
-from lightning_tricks.storage.paths import as_path
+from lightning_tricks.runs.wishes import Wishes
+from lightning_tricks.storage.paths import as_path, is_onnx
 from lightning_tricks.storage.run_folder import RunFolder
 
 tell = rank_zero_only(print)
@@ -115,19 +117,23 @@ def _from_model_file(request: Request, path: Path) -> Iterator[tuple[Launch, Tra
         yield launch, trainer
 
 
-@contextmanager
-def _in_int8(request: Request) -> Iterator[tuple[Launch, Trainer]]:
+def _predict_in_int8(request: Request, wishes: Wishes) -> Path:
     assert request.checkpoint
     if any(arg.startswith(("--model", "--data", "--config")) for arg in request.args):
         raise ValueError("--int8 takes the run as it is. Leave out --model, --data and --config.")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "int8.onnx")
         export_run(Run.open(request.checkpoint.path), path, request.options["use"], int8=True)
-        model, data = open_model_file(path)
-    launch = Launch("predict", request.config, request.parser, model, data)
-    launch.config["trainer"]["callbacks"] = None
-    with launch.trainer(None) as trainer:
-        yield launch, trainer
+        return write_onnx_answers(path, wishes)
+
+
+def _predict_in_trainer(
+    opened: AbstractContextManager[tuple[Launch, Trainer]], wishes: Wishes
+) -> Path:
+    with opened as (launch, trainer):
+        if wishes.source and is_video(Path(wishes.source).expanduser()):
+            return write_video_answers(launch, trainer, wishes)
+        return predictions.predict(trainer, launch.model, launch.data, launch.ckpt_path, wishes)
 
 
 def predict(args: Sequence[str], started: float) -> None:
@@ -141,24 +147,18 @@ def predict(args: Sequence[str], started: float) -> None:
         file = file or as_path(darknet)
     if file and options["int8"]:
         raise ValueError("--int8 needs a run and its data. A file runs as it was exported.")
+    output, pictures = (options[key] and as_path(options[key]) for key in ("output", "pictures"))
+    wishes = Wishes(options["input"], output, pictures, options["top_k"], options["min_score"])
+    if file and is_onnx(file):
+        raise ValueError(f"--cfg and --weights are for Darknet. Give {file} with --ckpt_path.")
     if file:
-        opened = _from_model_file(request, file)
+        written = _predict_in_trainer(_from_model_file(request, file), wishes)
     elif request.checkpoint is None:
         raise ValueError("predict needs trained weights. Give them with --ckpt_path.")
     elif options["names"]:
         raise ValueError("--names is for Darknet weights. A run knows its classes.")
     elif options["int8"]:
-        opened = _in_int8(request)
+        written = _predict_in_int8(request, wishes)
     else:
-        opened = _scoring(request, started)
-    output, pictures = (options[key] and as_path(options[key]) for key in ("output", "pictures"))
-    source = options["input"]
-    wishes = predictions.Wishes(source, output, pictures, options["top_k"], options["min_score"])
-    with opened as (launch, trainer):
-        if source and is_video(Path(source).expanduser()):
-            written = write_video_answers(launch, trainer, wishes)
-        else:
-            written = predictions.predict(
-                trainer, launch.model, launch.data, launch.ckpt_path, wishes
-            )
+        written = _predict_in_trainer(_scoring(request, started), wishes)
     tell(f"Wrote the predictions to {written}")

@@ -10,7 +10,6 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import v2
@@ -22,7 +21,7 @@ from lightning_tricks.data.batches import Batch, FinishBatch, ImageBatches, Imag
 from lightning_tricks.data.classification.layout import read_test_folder
 from lightning_tricks.data.classification.objects import read_objects, stand_in
 from lightning_tricks.data.classification.options import FOLDERS, LayoutOptions, Reading
-from lightning_tricks.data.decoding import Held, Size, UnreadableImageError, as_size, read_image
+from lightning_tricks.data.decoding import Held, Size, UnreadableImageError, as_size
 from lightning_tricks.data.facts import DataFacts
 from lightning_tricks.data.folders import input_images
 from lightning_tricks.data.image_format import (
@@ -40,6 +39,7 @@ from lightning_tricks.data.labelled import LabelledImages, Splits
 from lightning_tricks.data.levels import Levels, read_levels
 from lightning_tricks.data.limits import check_batch_pixels
 from lightning_tricks.data.listing import Listing
+from lightning_tricks.data.new_images import NewImages, warn_of_clipped
 from lightning_tricks.data.ordered_sides import stratified_sides
 from lightning_tricks.data.report import UNREADABLE, Report
 from lightning_tricks.data.sides import Sides, SplitSettings, sides_by_content
@@ -495,18 +495,12 @@ class ImageData(SplitData):
         pixels, errors = self._decode(split, verify=True)
         files = readable_inputs(files, errors)
         split = split.select(readable_rows(len(split), errors))
-        clipped = clipped_images(split, self.format.levels)
-        if clipped:
-            rank_zero_warn(f"{CLIPPED}: {len(clipped):,}, such as {clipped[0]}.")
+        warn_of_clipped(files, self.format.levels)
         return files, self._loader(self._batches(split, pixels, self._eval_transform))
 
     def unlabelled_sample(self, image: str | Held) -> tuple[Tensor, None]:
         """Return one image as the network takes it, and no label."""
-        pixels = read_image(image, self.format.channels, self.format.size, self.format.levels)
-        if self._eval_transform:
-            pixels = self._eval_transform(pixels)
-        images, _ = FinishBatch(self.format)((pixels[None], torch.zeros(1)))
-        return images[0], None
+        return NewImages(self.format, self._eval_transform).unlabelled_sample(image)
 
 
 def _measured_statistics(arguments: dict[str, Any]) -> list[str]:

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from numpy.typing import NDArray
 
+from lightning_tricks.core.notices import warn
 from lightning_tricks.core.progress import progress
 from lightning_tricks.data.decoding import UnreadableImageError, check_readable
 from lightning_tricks.data.remembered import UNKNOWN, Values, remembered
@@ -63,5 +63,5 @@ def readable_inputs(files: list[str], errors: dict[int, str]) -> list[str]:
             f"None of the images can be read.\n{report.text(SHOWN_IN_ERRORS)}"
         )
     if errors:
-        rank_zero_warn(report.text())
+        warn(report.text())
     return [files[row] for row in readable_rows(len(files), errors)]

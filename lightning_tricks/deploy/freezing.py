@@ -18,7 +18,8 @@ from lightning_tricks.deploy.engines.open_vino import OpenVINO
 from lightning_tricks.deploy.folding import fold
 from lightning_tricks.deploy.frozen import Batches, Frozen
 from lightning_tricks.deploy.measuring import allowed_error, relative_error, seconds_of
-from lightning_tricks.layers import Gate, HashedLinear
+from lightning_tricks.layers import HashedLinear
+from lightning_tricks.layers.gating import find_gates
 
 # Making a graph, and compiling, take about this long. Either saves about this share of a call.
 GRAPH_SECONDS = 10
@@ -89,8 +90,8 @@ def freeze(
     with preserved_rng(first.device):
         if calibration is not None:
             _quantize(frozen, network, first, example_inputs, calibration)
-        # Gates and hashing choose what to run, which a graph cannot.
-        elif calls > 10 and not any(isinstance(m, Gate | HashedLinear) for m in network.modules()):
+        # No graph can hold the tables of hashing.
+        elif calls > 10 and not any(isinstance(m, HashedLinear) for m in network.modules()):
             _choose_engine(frozen, network, first, example_inputs, calls)
     return frozen
 
@@ -120,8 +121,8 @@ def _choose_engine(
     saving = calls * USUAL_SAVING * seconds_of(lambda: frozen(*inputs), 2 if calls > 100 else 1)
     if saving > GRAPH_SECONDS and _can_be_a_graph(first, inputs):
         frozen.try_graph_engines(inputs, network)
-    # Where OpenVINO has won, compiled code has not been seen to be worth its wait.
-    if saving > COMPILE_SECONDS and frozen.engine != OpenVINO.name:
+    # Compiled code runs every gated block, and has not been worth its wait where OpenVINO won.
+    if saving > COMPILE_SECONDS and frozen.engine != OpenVINO.name and not find_gates(network):
         frozen.try_compiling(inputs)
 
 

@@ -21,7 +21,7 @@ from lightning_tricks.deploy.engines.open_vino import OpenVINO
 from lightning_tricks.deploy.int8 import quantized, refuse_gates
 from lightning_tricks.deploy.measuring import allowed_error, relative_error, seconds_of
 from lightning_tricks.deploy.onnx_files import EXAMPLES, checked_graph
-from lightning_tricks.layers import Gate
+from lightning_tricks.layers.gating import find_gates
 from lightning_tricks.layers.resampling import UpsamplingConv2d
 
 GRAPH_ENGINES = OpenVINO, ONNXRuntime
@@ -49,7 +49,7 @@ class Frozen(nn.Module):
         self._routed: Any = None
         self.int8_error: float | None = None
         # A gate tells samples apart by less than half precision resolves.
-        exact = {m for gate in network.modules() if isinstance(gate, Gate) for m in gate.modules()}
+        exact = {m for gate in find_gates(network).values() for m in gate.modules()}
         layers: list[Any] = list(network.modules())
         for layer in layers:
             if type(layer) in MATRIX_LAYERS and layer not in exact:
@@ -147,7 +147,9 @@ class Frozen(nn.Module):
         self._routed = _signature([x[:1] for x in inputs])
 
     def _engines(self, content: bytes) -> list[GraphEngine]:
-        return [kind(content, self.compute_dtype) for kind in GRAPH_ENGINES if kind.is_installed()]
+        # An engine's half precision would reach the gates too.
+        dtype = torch.float32 if find_gates(self.network) else self.compute_dtype
+        return [kind(content, dtype) for kind in GRAPH_ENGINES if kind.is_installed()]
 
     def try_compiling(self, inputs: Sequence[Any]) -> None:
         """Keep compiled code for such inputs, if there is a compiler and the code is faster."""

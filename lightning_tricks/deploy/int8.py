@@ -58,7 +58,7 @@ def quantized(model: Any, batches: Iterable[Sequence[Tensor]]) -> Any:
 
 def refuse_gates(network: nn.Module) -> None:
     if any(isinstance(layer, Gate) for layer in network.modules()):
-        raise ValueError("A gated network cannot be int8: its graph would run every block.")
+        raise ValueError("A gated network cannot be int8: rounding would change its decisions.")
 
 
 def _convolutions(graph: Any) -> tuple[list[str], list[str]]:

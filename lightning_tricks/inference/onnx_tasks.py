@@ -4,20 +4,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 
-from lightning_tricks.layers.detections import Boxes, Selection, on_original
-from lightning_tricks.tasks.calibration import (
+from lightning_tricks.answers.base import Answers
+from lightning_tricks.answers.boxes import BoxAnswers
+from lightning_tricks.answers.calibration import (
     FOR_BOXES,
     FOR_ONE_LABEL,
     FOR_SEVERAL_LABELS,
     Calibration,
 )
-from lightning_tricks.tasks.prediction_writers import DetectionWriter, class_writer
+from lightning_tricks.answers.classes import class_answers
+from lightning_tricks.layers.detections import Boxes, Selection, on_original
 
 
-class OnnxTask(LightningModule):
+class OnnxTask(nn.Module):
     """Runs a session of ONNX Runtime, on the CPU."""
 
     default_calibration: Calibration
@@ -49,10 +50,10 @@ class OnnxClassifier(OnnxTask):
         calibration = self._calibration or self.default_calibration
         return self(batch[0])[0] * calibration.temperature
 
-    def prediction_callbacks(
+    def answers(
         self, data: Any, files: list[str], output: Path | None, pictures: Path | None
-    ) -> list[Callback]:
-        return [class_writer(self.multi_label, data, files, output, pictures)]
+    ) -> Answers:
+        return class_answers(self.multi_label, data, files, output, pictures)
 
 
 class OnnxDetector(OnnxTask):
@@ -83,7 +84,7 @@ class OnnxDetector(OnnxTask):
         rows = best_first[image[best_first] == index][: self.selection.limit]
         return {"boxes": boxes[rows], "scores": scores[rows], "labels": labels[rows]}
 
-    def prediction_callbacks(
+    def answers(
         self, data: Any, files: list[str], output: Path | None, pictures: Path | None
-    ) -> list[Callback]:
-        return [DetectionWriter(files, output, data, pictures)]
+    ) -> Answers:
+        return BoxAnswers(files, output, data, pictures)

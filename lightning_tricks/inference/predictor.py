@@ -1,25 +1,21 @@
-"""`load`, and what it returns."""
+"""What `load` returns."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import groupby, islice
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities import move_data_to_device, rank_zero_warn
+from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from lightning_tricks.core.hardware import AUTOCAST, autocast, best_device, fastest_dtype
+from lightning_tricks.answers.calibration import Calibration, in_use
+from lightning_tricks.core.hardware import autocast
+from lightning_tricks.core.notices import warn
 from lightning_tricks.inference.inputs import Input, each_input
-from lightning_tricks.inference.model_files import is_model_file, open_model_file
 from lightning_tricks.inference.results import Classification, Detections
 from lightning_tricks.layers.detections import Boxes, confident
-from lightning_tricks.runs.run import Run
-from lightning_tricks.storage.paths import PathLike, as_path
-from lightning_tricks.tasks import Classifier, Detector
-from lightning_tricks.tasks.calibration import Calibration, in_use
-from lightning_tricks.tasks.prediction_writers import freeze_network
 
 BATCH_SIZE = 16
 Result = Classification | Detections
@@ -101,17 +97,20 @@ class Predictor:
             baked_in = getattr(self._model, "suppressed_below", None)
             lowest = self._model.selection.min_score if baked_in is None else baked_in
             if 0 < min_score < lowest:
-                rank_zero_warn(f"This model keeps no box that scores under {lowest:g}.")
+                warn(f"This model keeps no box that scores under {lowest:g}.")
         return chosen
 
     @torch.no_grad()
     def _outputs(self, images: tuple[Tensor, ...], targets: tuple[Any, ...]) -> list[Any]:
-        batch = move_data_to_device((torch.stack(images), list(targets)), self._device)
+        batch = _moved((torch.stack(images), list(targets)), self._device)
         with autocast(self._device, self._dtype):
             if not self._is_frozen:
+                # The tasks import Lightning, which an ONNX file need not wait for.
+                from lightning_tricks.tasks.prediction_writers import freeze_network
+
                 freeze_network(self._model, batch[0], self._dtype, calls=0)
                 self._is_frozen = True
-            return list(move_data_to_device(self._model.predict_step(batch, 0), "cpu"))
+            return list(_moved(self._model.predict_step(batch, 0), "cpu"))
 
     def _classification(
         self, logits: Tensor, given: Input, calibration: Calibration
@@ -134,47 +133,5 @@ class Predictor:
         return Detections(boxes, scores, names, given.source, given.frame)
 
 
-def load(
-    path: PathLike,
-    use: str | None = None,
-    device: torch.device | str | None = None,
-    trust: Collection[str] = (),
-    cfg: PathLike | None = None,
-    names: PathLike | None = None,
-) -> Predictor:
-    """Open a classifier or a detector for `predict`. It needs no dataset.
-
-    Args:
-        path: A run folder, a checkpoint, an exported `.onnx` or `.safetensors`, or Darknet's
-            `.weights`.
-        use: Which of a run's weights, as in `Run.using`; by default those that it serves.
-        device: By default the best one. An ONNX file runs on the CPU.
-        trust: Packages whose classes the file may name, beside the known ones.
-        cfg: The `.cfg` of Darknet weights; by default the one of the same name.
-        names: Likewise their class names. Without any, the classes are numbered.
-    """
-    path = as_path(path)
-    if device is None:
-        device = "cpu" if path.suffix.lower() == ".onnx" else best_device()
-    device = torch.device(device)
-    if is_model_file(path):
-        if use:
-            raise ValueError(f"`use` chooses among the weights of a run. {path} has one set.")
-        model, data = open_model_file(path, cfg, names, trust)
-        return Predictor(model, data, device)
-    if cfg or names:
-        raise ValueError(f"cfg and names are for Darknet weights. {path} describes itself.")
-
-    run = Run.open(path, trust=trust)
-    if not isinstance(run.model, Classifier | Detector):
-        raise ValueError(
-            f"{path} holds a {type(run.model).__name__}, and load takes a Classifier or a "
-            "Detector. Run.open(path).model gives any module."
-        )
-    run.require("load", data=["unlabelled_sample"])
-    run.model.to(device)
-    held = ExitStack()
-    if use:
-        held.enter_context(run.using(use))
-    dtype = fastest_dtype(device) if run.precision in AUTOCAST else torch.float32
-    return Predictor(run.model, run.data, device, dtype, held)
+def _moved(values: Any, device: torch.device | str) -> Any:
+    return apply_to_collection(values, Tensor, Tensor.to, device)

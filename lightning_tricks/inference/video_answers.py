@@ -7,10 +7,11 @@ from lightning.pytorch import Trainer
 
 from lightning_tricks.core.finite import finite_names, first_non_finite
 from lightning_tricks.core.hardware import AUTOCAST
+from lightning_tricks.inference.answering import write_answers
 from lightning_tricks.inference.predictor import Predictor
 from lightning_tricks.runs.launch import Launch
-from lightning_tricks.runs.outputs import make_way
-from lightning_tricks.runs.predictions import Wishes, writing_callbacks
+from lightning_tricks.runs.predictions import writing_callbacks
+from lightning_tricks.runs.wishes import Wishes
 from lightning_tricks.tasks.prediction_writers import PredictionWriter
 
 
@@ -38,13 +39,5 @@ def write_video_answers(launch: Launch, trainer: Trainer, wishes: Wishes) -> Pat
     writer = writing_callbacks(launch.model, launch.data, [wishes.source], wishes)[-1]
     if not isinstance(writer, PredictionWriter):
         raise ValueError(f"{type(launch.model).__name__} writes no answers for a video.")
-    writer.is_video = True
-    writer.calibration = predictor.calibration(wishes.min_score)
-    rows = []
-    for given, output in predictor.outputs(wishes.source):
-        assert given.frame is not None
-        rows += writer.describe_frame(given.frame, given.image, output)
-    if wishes.output is None:
-        make_way(writer.output)
-    writer.write(rows)
-    return writer.output
+    writer.answers.is_video = True
+    return write_answers(predictor, writer.answers, wishes)

@@ -1,8 +1,8 @@
 """Residual blocks."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torchvision.ops import stochastic_depth
 
 
 class ResidualBlock(nn.Module):
@@ -33,7 +33,11 @@ class ResidualBlock(nn.Module):
         return self.post(self.join(shortcut, self.branch(h)))
 
     def join(self, shortcut: Tensor, residual: Tensor) -> Tensor:
-        return shortcut + stochastic_depth(residual, self.drop_rate, "row", self.training)
+        if self.training and self.drop_rate > 0:
+            # Dropout of one value for each sample.
+            kept = residual.new_ones(len(residual), *[1] * (residual.ndim - 1))
+            residual = residual * F.dropout(kept, self.drop_rate)
+        return shortcut + residual
 
 
 class NFBlock(ResidualBlock):

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from torch import Tensor
-from torchvision.ops import batched_nms
 
 from lightning_tricks.core.transfers import sent
 from lightning_tricks.layers.box_coding import BoxCoding
@@ -61,6 +60,9 @@ class Selection:
 
     def suppress(self, candidates: Boxes) -> Boxes:
         """Return the detections among the candidates of one image, best first."""
+        # Importing torchvision takes seconds, which an exported classifier need not wait for.
+        from torchvision.ops import batched_nms
+
         # On the host, because MPS lacks the float64 that keeps classes apart and votes exact.
         boxes, scores, labels = (candidates[key].cpu() for key in ("boxes", "scores", "labels"))
         kept = batched_nms(boxes.double(), scores.double(), labels, self.max_overlap)[: self.limit]

@@ -104,6 +104,8 @@ class GatedBlock(ResidualBlock):
     def forward(self, x: Tensor) -> Tensor:
         decisions = self.gate(x)
         shortcut = x if self.projection is None else self.projection(x)
+        if not self.training and torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export():
+            return self._gathered(x, shortcut, decisions)
         if self.training or torch.compiler.is_compiling() or torch.jit.is_tracing():
             return self.masked(x, shortcut, decisions)
 
@@ -117,6 +119,13 @@ class GatedBlock(ResidualBlock):
         inputs = _samples(x, chosen)
         kept = inputs if self.projection is None else _samples(shortcut, chosen)
         return _with_samples(output, chosen, self.post(self.branch(inputs) + kept))
+
+    def _gathered(self, x: Tensor, shortcut: Tensor, decisions: Tensor) -> Tensor:
+        """Skip without an `if`, so that one graph saves the work at any batch size."""
+        chosen = decisions.nonzero()[:, 0]
+        # The tracer asks this to pick a layout. The graph drops the check, and takes any count.
+        torch._check(chosen.shape[0] > 1)
+        return self.post(shortcut.index_put((chosen,), shortcut[chosen] + self.branch(x[chosen])))
 
     def masked(self, x: Tensor, shortcut: Tensor, decisions: Tensor) -> Tensor:
         residual = self.branch(x)

@@ -11,15 +11,13 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from lightning_tricks.core.namespaces import has_class
-from lightning_tricks.storage.files import replacing
+from lightning_tricks.storage.files import SOFTWARE, replacing
 from lightning_tricks.storage.paths import as_path, is_remote
 from lightning_tricks.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-#: Marks our figures, so that a later command can tell them from a user's pictures.
-SOFTWARE = "lightning_tricks"
 _IS_PUBLISHING = ContextVar("is_publishing", default=True)
 
 

@@ -10,16 +10,10 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_tricks.storage.files import claim_folder, file_name
 from lightning_tricks.storage.paths import PathLike, absolute, is_remote, lies_within
-from lightning_tricks.storage.run_folder import RunFolder
+from lightning_tricks.storage.run_folder import RunFolder, run_of
 
 DEFAULT_ROOT = "runs"
 VERSION = "version_"
-
-
-def run_of(checkpoint: Path) -> RunFolder | None:
-    """Return the folder of our command that a checkpoint lies in, if it does."""
-    folder = RunFolder.around(checkpoint)
-    return folder if folder.is_ours() else None
 
 
 def name_of(folder: RunFolder) -> str:

@@ -7,13 +7,11 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.utilities import rank_zero_info
-
-from lightning_tricks.reporting.publish import SOFTWARE
-from lightning_tricks.runs.folders import run_of
+from lightning_tricks.core.notices import tell
 from lightning_tricks.storage.checkpoints import Checkpoint
+from lightning_tricks.storage.files import SOFTWARE
 from lightning_tricks.storage.paths import absolute, as_path, lies_within
-from lightning_tricks.storage.run_folder import CHECKPOINTS, SNAPSHOTS, RunFolder
+from lightning_tricks.storage.run_folder import CHECKPOINTS, SNAPSHOTS, RunFolder, run_of
 
 # How the results of our commands begin, by their suffix.
 SIGNATURES = {
@@ -47,7 +45,7 @@ def make_way(path: Path) -> None:
     numbered = (path.with_name(f"{path.stem}.{number}{path.suffix}") for number in count(1))
     aside = next(name for name in numbered if not name.exists())
     path.rename(aside)
-    rank_zero_info(f"The earlier {path} is now {aside}.")
+    tell(f"The earlier {path} is now {aside}.")
 
 
 def refuse_precious(path: Path, sources: Iterable[Path] = (), data: Any = None) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +14,10 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_tricks.core.namespaces import provides_loader
 from lightning_tricks.core.preserve import shadowed
-from lightning_tricks.runs.outputs import make_way, refuse_precious, require_free
+from lightning_tricks.runs.outputs import make_way
 from lightning_tricks.runs.preparation import Batches
+from lightning_tricks.runs.wishes import Wishes
 from lightning_tricks.storage.files import write_csv
-from lightning_tricks.storage.paths import as_path
 from lightning_tricks.storage.torch_files import write_torch_file
 
 
@@ -74,25 +73,6 @@ class _MakingWay(Callback):
             make_way(self.path)
 
 
-@dataclass(frozen=True)
-class Wishes:
-    """What a user asks of `predict`.
-
-    Attributes:
-        source: An input file or folder.
-        output: The file to write; by default `predictions`, with the writer's suffix.
-        pictures: A folder for whatever the model draws.
-        top_k: How many classes to name, for a writer that has such a number.
-        min_score: Likewise the lowest score of a box or a label.
-    """
-
-    source: str | None = None
-    output: Path | None = None
-    pictures: Path | None = None
-    top_k: int | None = None
-    min_score: float | None = None
-
-
 def writing_callbacks(model: Any, data: Any, files: list[str] | None, wishes: Wishes) -> list[Any]:
     """Return what writes the predictions. The last has their file, which is free to be written."""
     if hasattr(model, "prediction_callbacks") and files is not None:
@@ -102,18 +82,7 @@ def writing_callbacks(model: Any, data: Any, files: list[str] | None, wishes: Wi
     else:
         callbacks = [PlainWriter(files, wishes.output)]
     writer = callbacks[-1]
-    if wishes.top_k is not None:
-        if not getattr(writer, "top_k", None):
-            raise ValueError("--top_k ranks the classes of a classifier with one label an image.")
-        writer.top_k = wishes.top_k
-    if wishes.min_score is not None:
-        if not hasattr(writer, "min_score"):
-            raise ValueError("--min_score is for boxes, or for several labels an image.")
-        writer.min_score = wishes.min_score
-    if wishes.output:
-        refuse_precious(writer.output, [as_path(wishes.source)] if wishes.source else [], data)
-    else:
-        require_free(writer.output)
+    wishes.apply(getattr(writer, "answers", writer), data)
     return callbacks
 
 

@@ -15,6 +15,8 @@ from typing import Any
 
 from lightning_tricks.storage.paths import as_path, is_remote
 
+#: Marks our figures, so that a later command can tell them from a user's pictures.
+SOFTWARE = "lightning_tricks"
 FORMULA = re.compile(r"(?![+-]?(\d+(\.\d+)?(e[+-]?\d+)?|inf)$)[=+\-@\t\r]")
 
 

@@ -38,3 +38,7 @@ def lies_within(path: PathLike, folder: PathLike) -> bool:
     """Tell whether a path is that folder or below it."""
     inner = absolute(path)
     return str(absolute(folder)) in map(str, (inner, *inner.parents))
+
+
+def is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx" and not path.is_dir()

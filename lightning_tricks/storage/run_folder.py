@@ -81,3 +81,9 @@ class RunFolder:
             raise FileNotFoundError(f"There is no checkpoint in {self.path}, so it is no run.")
         names = ", ".join(path.name for path in found[:8])
         raise ValueError(f"{self.path} has no {LAST}.ckpt. Name one of its checkpoints: {names}.")
+
+
+def run_of(checkpoint: Path) -> RunFolder | None:
+    """Return the folder of our command that a checkpoint lies in, if it does."""
+    folder = RunFolder.around(checkpoint)
+    return folder if folder.is_ours() else None

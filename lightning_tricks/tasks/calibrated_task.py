@@ -3,10 +3,10 @@
 from dataclasses import asdict
 from typing import Any
 
+from lightning_tricks.answers.calibration import Calibration, in_use
 from lightning_tricks.core.fingerprint import fingerprint
 from lightning_tricks.core.ranks import from_all_ranks
 from lightning_tricks.storage.formats import CALIBRATION_KEY
-from lightning_tricks.tasks.calibration import Calibration, in_use
 from lightning_tricks.tasks.task import Task
 
 

@@ -9,8 +9,8 @@ from torchmetrics.classification import MulticlassCalibrationError, MulticlassCo
 
 from lightning_tricks.analysis.mistakes import Answers
 from lightning_tricks.analysis.scores import CALIBRATION_BINS
+from lightning_tricks.answers.calibration import FOR_ONE_LABEL, Calibration
 from lightning_tricks.core.ranks import EvaluatedRows
-from lightning_tricks.tasks.calibration import FOR_ONE_LABEL, Calibration
 from lightning_tricks.tasks.kept_logits import KeptLogits
 
 MAX_CONFUSION_CLASSES = 1000

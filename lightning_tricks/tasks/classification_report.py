@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from lightning_tricks.analysis.mistakes import Answers, mistakes, precision_recall_f1
+from lightning_tricks.answers.calibration import Calibration, origin
 from lightning_tricks.reporting.page import Card, Cell, Section, Table
 from lightning_tricks.reporting.plots import MAX_LABELLED_TICKS, plot_confusion_matrix
-from lightning_tricks.tasks.calibration import Calibration, origin
 from lightning_tricks.tasks.scored_images import NO_PICTURES, ScoredImages
 
 SHOWN_IMAGES = 24

@@ -17,6 +17,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_tricks.analysis.mistakes import Answers, is_at_chance
+from lightning_tricks.answers.calibration import FOR_ONE_LABEL
+from lightning_tricks.answers.classes import class_answers
 from lightning_tricks.callbacks.replay import training_batches
 from lightning_tricks.core.ranks import EvaluatedRows
 from lightning_tricks.data import batch_augmentation
@@ -30,12 +32,11 @@ from lightning_tricks.reporting.page import Section
 from lightning_tricks.reporting.plots import plot_confusion_matrix
 from lightning_tricks.reporting.publish import is_publishing
 from lightning_tricks.tasks.calibrated_task import CalibratedTask
-from lightning_tricks.tasks.calibration import FOR_ONE_LABEL
 from lightning_tricks.tasks.classification_evaluation import ClassificationScores, require_one_label
 from lightning_tricks.tasks.classification_report import calibration_section, single_label_sections
 from lightning_tricks.tasks.exports import classifier_export
 from lightning_tricks.tasks.kept_logits import KeptLogits
-from lightning_tricks.tasks.prediction_writers import Freezing, class_writer
+from lightning_tricks.tasks.prediction_writers import Freezing, PredictionWriter
 from lightning_tricks.tasks.scored_images import ScoredImages
 from lightning_tricks.tasks.step_parts import step_part
 from lightning_tricks.tasks.task import KNOWN_NETWORKS, Interval
@@ -328,7 +329,8 @@ class Classifier(CalibratedTask):
     def prediction_callbacks(
         self, data: Any, files: list[str], output: Path | None, pictures: Path | None
     ) -> list[Callback]:
-        return [Freezing(), class_writer(self.multi_label, data, files, output, pictures)]
+        answers = class_answers(self.multi_label, data, files, output, pictures)
+        return [Freezing(), PredictionWriter(answers)]
 
     def exported(self, data: Any) -> Exported:
         return classifier_export(self, data)

@@ -9,11 +9,11 @@ from torch import Tensor
 from lightning_tricks.analysis.average_precision import AveragePrecision, average_precision
 from lightning_tricks.analysis.box_matches import match
 from lightning_tricks.analysis.calibration import THRESHOLDS, best_threshold
+from lightning_tricks.answers.calibration import Calibration
 from lightning_tricks.core.ranks import from_all_ranks, in_dataset_order
 from lightning_tricks.layers.boxes import move_boxes
 from lightning_tricks.layers.detections import Boxes
 from lightning_tricks.reporting.box_plots import plot_boxed_images
-from lightning_tricks.tasks.calibration import Calibration
 
 SHOWN_IMAGES = 6
 

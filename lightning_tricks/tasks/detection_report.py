@@ -9,10 +9,10 @@ from torch import Tensor
 from lightning_tricks.analysis.box_matches import MIN_OVERLAP, Matches, match
 from lightning_tricks.analysis.calibration import best_threshold
 from lightning_tricks.analysis.mistakes import precision_recall_f1
+from lightning_tricks.answers.calibration import Calibration, origin
 from lightning_tricks.layers.detections import Boxes, confident
 from lightning_tricks.reporting.box_plots import draw_boxes, plot_against_threshold
 from lightning_tricks.reporting.page import Card, Cell, Section, Table
-from lightning_tricks.tasks.calibration import Calibration, origin
 from lightning_tricks.tasks.scored_images import NO_PICTURES, ScoredImages
 
 THRESHOLDS = [step / 20 for step in range(1, 20)]

@@ -16,6 +16,8 @@ from torch.optim import Optimizer
 
 from lightning_tricks.analysis import anchors
 from lightning_tricks.analysis.average_precision import AveragePrecision
+from lightning_tricks.answers.boxes import BoxAnswers
+from lightning_tricks.answers.calibration import FOR_BOXES
 from lightning_tricks.callbacks.monitors.learning_curves import REDRAW_SECONDS
 from lightning_tricks.callbacks.progress import steps_in_time
 from lightning_tricks.core.ranks import in_dataset_order
@@ -38,11 +40,10 @@ from lightning_tricks.reporting.page import Section
 from lightning_tricks.reporting.panels import publish_boxes
 from lightning_tricks.reporting.publish import is_publishing
 from lightning_tricks.tasks.calibrated_task import CalibratedTask
-from lightning_tricks.tasks.calibration import FOR_BOXES
 from lightning_tricks.tasks.detection_evaluation import DetectionScores
 from lightning_tricks.tasks.detection_report import detection_sections
 from lightning_tricks.tasks.exports import detector_export
-from lightning_tricks.tasks.prediction_writers import DetectionWriter, Freezing
+from lightning_tricks.tasks.prediction_writers import Freezing, PredictionWriter
 from lightning_tricks.tasks.scored_images import ScoredImages
 from lightning_tricks.tasks.step_parts import step_part
 from lightning_tricks.tasks.task import Interval
@@ -282,7 +283,7 @@ class Detector(CalibratedTask):
     def prediction_callbacks(
         self, data: Any, files: list[str], output: Path | None, pictures: Path | None
     ) -> list[Callback]:
-        return [Freezing(), DetectionWriter(files, output, data, pictures)]
+        return [Freezing(), PredictionWriter(BoxAnswers(files, output, data, pictures))]
 
     def restored_arguments(self, training: bool) -> list[str]:
         own = ["fit_anchors", "backbone_only"]

@@ -11,13 +11,13 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from lightning_tricks.analysis.sampling import seeded_noise
+from lightning_tricks.answers.calibration import Calibration, in_use
 from lightning_tricks.deploy import save_darknet
 from lightning_tricks.deploy.exported import Exported
 from lightning_tricks.deploy.onnx_files import EXAMPLES, Decoded, Tempered
 from lightning_tricks.deploy.onnx_suppression import with_suppression
 from lightning_tricks.layers import HashedLinear
 from lightning_tricks.storage.files import write_text
-from lightning_tricks.tasks.calibration import Calibration, in_use
 
 
 def _images(task: Any, data: Any) -> dict[str, Tensor]:

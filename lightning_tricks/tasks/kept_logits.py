@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from lightning_tricks.analysis.calibration import fit_temperature
+from lightning_tricks.answers.calibration import Calibration
 from lightning_tricks.core.ranks import from_all_ranks
-from lightning_tricks.tasks.calibration import Calibration
 
 MAX_VALUES = 2**22
 #: However many classes there are, at least half as many rows stay.

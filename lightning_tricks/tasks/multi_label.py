@@ -10,9 +10,9 @@ from torch import Tensor
 from torchmetrics.functional.classification import binary_average_precision
 
 from lightning_tricks.analysis.calibration import best_threshold
+from lightning_tricks.answers.calibration import FOR_SEVERAL_LABELS, LIKELY, Calibration
 from lightning_tricks.core.ranks import EvaluatedRows
 from lightning_tricks.reporting.page import Section
-from lightning_tricks.tasks.calibration import FOR_SEVERAL_LABELS, LIKELY, Calibration
 from lightning_tricks.tasks.classification_report import calibration_section, multi_label_sections
 from lightning_tricks.tasks.classifier import Classifier
 from lightning_tricks.tasks.scored_images import ScoredImages

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from lightning_tricks.data import ImageData
-from lightning_tricks.runs.predictions import Wishes, predict
+from lightning_tricks.runs.predictions import predict
+from lightning_tricks.runs.wishes import Wishes
 from lightning_tricks.tasks import MultiLabelClassifier
 from tests.helpers import make_trainer
 

@@ -3,13 +3,17 @@
 import copy
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
+from lightning_tricks.analysis import calibrate_gates
 from lightning_tricks.deploy import freeze, freezing, frozen
 from lightning_tricks.deploy.engines.onnx_runtime import ONNXRuntime
 from lightning_tricks.deploy.engines.open_vino import OpenVINO
+from lightning_tricks.deploy.onnx_files import checked_graph
+from lightning_tricks.layers.gating import recorded_decisions
 from lightning_tricks.networks import AdaNet
 from tests.helpers import run_python
 
@@ -52,6 +56,33 @@ def test_the_fastest_engine_is_kept_and_answers_as_the_network(monkeypatch, seco
     answers = [fast(images) for images in inputs]
     for images, answer in zip(inputs, answers, strict=True):
         torch.testing.assert_close(answer, network(images), atol=1e-5, rtol=1e-4)
+
+
+@ENGINES
+def test_a_graph_of_a_gated_network_skips_for_any_batch(monkeypatch, engine):
+    timed(monkeypatch, 2, 1)
+    monkeypatch.setattr(frozen, "GRAPH_ENGINES", [engine])
+    network = AdaNet(8).eval()
+    images = IMAGES * torch.rand(32, 1, 1, 1) * 4
+    calibrate_gates(network, images, 0.5)
+    fast = freeze(network, images[:1], dtype=torch.float32)
+    assert fast.engine == engine.name
+    answers = torch.cat([fast(image[None]) for image in images])
+    torch.testing.assert_close(answers, network(images), atol=1e-5, rtol=1e-4)
+
+    # Masking would multiply the NaN of a closed block by zero, and pass it on.
+    graph = checked_graph(network, {"images": images[:3]})
+    block = network.blocks[-1]
+    for tensor in graph.graph.initializer:
+        if tuple(tensor.dims) == block.branch[3].weight.shape:
+            tensor.raw_data = np.full(tensor.dims, np.nan, np.float32).tobytes()
+    with recorded_decisions(network) as decisions:
+        network(images)
+    (spoilt,) = engine(graph.SerializeToString())(images)
+    is_closed = decisions[-1] == 0
+    assert 0 < is_closed.sum() < 32
+    torch.testing.assert_close(spoilt[is_closed], answers[is_closed], atol=1e-5, rtol=1e-4)
+    assert not torch.allclose(spoilt[~is_closed], answers[~is_closed], atol=1e-3)
 
 
 def test_an_engine_that_answers_otherwise_is_not_used(monkeypatch):

@@ -20,7 +20,7 @@ from lightning_tricks.data.folders import (
 from lightning_tricks.data.labelled import UNLABELLED, LabelledImages
 from lightning_tricks.data.report import Report
 from lightning_tricks.data.split_names import split_of
-from lightning_tricks.reporting.publish import SOFTWARE
+from lightning_tricks.storage.files import SOFTWARE
 
 NO_CLASS = "Left out, because it is in no class folder"
 NO_IMAGE_SUFFIX = "Left out, because its name does not end like an image's"

@@ -12,15 +12,16 @@ from matplotlib.figure import Figure
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from lightning_tricks.data.decoding import Held, Size, as_size, image_size
+from lightning_tricks.data.decoding import Held, Size, as_size
 from lightning_tricks.data.detection.batches import BoxBatch, BoxBatches, View, pack, unpack
-from lightning_tricks.data.detection.boxed import BOX, BoxedImages
+from lightning_tricks.data.detection.boxed import BoxedImages
 from lightning_tricks.data.detection.canvas import GREY, BoxAugmentation, Resize
 from lightning_tricks.data.detection.checking import REMEDIES, SizeMismatch, checked, image_sizes
 from lightning_tricks.data.detection.formats import PER_IMAGE, TITLES, Format
 from lightning_tricks.data.detection.formats.documents import paused_collector
 from lightning_tricks.data.detection.formats.yolo_txt import LongRows
 from lightning_tricks.data.detection.layout import Layout
+from lightning_tricks.data.detection.new_images import NewCanvases
 from lightning_tricks.data.detection.reading import (
     Choices,
     Unlabelled,
@@ -385,15 +386,15 @@ class DetectionData(SplitData):
         check_batch_pixels(min(self.batch_size, len(files)), self.size)
         files = readable_inputs(files, unreadable_files(files))
         sizes, _ = image_sizes(files)
-        return files, self._loader(self._without_boxes(np.array(files), sizes))
+        return files, self._loader(self._new_images.without_boxes(np.array(files), sizes))
 
     def unlabelled_sample(self, image: str | Held) -> tuple[Tensor, Boxes]:
         """Return one image on its canvas, and a target that says where it lies there."""
-        return self._without_boxes(np.array([image]), np.array([image_size(image)]))[0]
+        return self._new_images.unlabelled_sample(image)
 
-    def _without_boxes(self, images: np.ndarray, sizes: np.ndarray) -> BoxBatches:
-        split = BoxedImages.of(images, sizes, np.zeros(0), np.zeros(0, BOX), self.class_names)
-        return BoxBatches(split, self._view, None)
+    @property
+    def _new_images(self) -> NewCanvases:
+        return NewCanvases(self.categories, self._view)
 
     def image_ids(self, files: list[str]) -> list[int | str]:
         """Return each file's id in the dataset's COCO files, or else its number or its name."""
@@ -409,8 +410,7 @@ class DetectionData(SplitData):
         ids = [known.get(str(path.parent.resolve() / path.name)) for path in paths]
         if None not in ids:
             return ids  # type: ignore[return-value]
-        names = [int(path.stem) if path.stem.isdecimal() else path.stem for path in paths]
-        return names if len(set(names)) == len(names) else list(files)
+        return self._new_images.image_ids(files)
 
 
 def _check_choice(name: str, value: str | None, choices: Any) -> None:

@@ -3,9 +3,8 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-from lightning.pytorch.utilities import rank_zero_info
-
-from lightning_tricks.analysis.calibration import TEMPERATURES
+from lightning_tricks.core.limits import TEMPERATURES
+from lightning_tricks.core.notices import tell
 from lightning_tricks.layers.detections import SHOWN_SCORE
 
 #: The probability from which one of several labels is given, unless another was fitted.
@@ -83,5 +82,5 @@ def in_use(model: Any, min_score: float | None = None) -> Calibration:
         return Calibration(threshold=min_score)
     fitted = model.fitted_calibration()
     if fitted is None:
-        rank_zero_info(f"{origin(default)} For a run, `export --calibrate` fits one.")
+        tell(f"{origin(default)} For a run, `export --calibrate` fits one.")
     return fitted or default
