@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,9 @@ from lightning_tricks.core.head import assumed_head, is_linear, is_tied, is_tran
 from lightning_tricks.core.preserve import preserved_buffers_and_modes
 from lightning_tricks.layers import StandardizedConv2d
 
-Method = Literal["xavier", "kaiming", "lecun", "orthogonal", "zero_residual", "fixup", "lsuv"]
+Method = Literal[
+    "xavier", "kaiming", "lecun", "orthogonal", "zero_residual", "fixup", "lsuv", "identity"
+]
 CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 KAIMING = partial(nn.init.kaiming_normal_, nonlinearity="relu")
 DRAWS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -47,6 +49,7 @@ def initialize(network: nn.Module, method: Method, inputs: Inputs | None = None)
 
     `zero_residual` draws nothing: it silences the last layer of each residual branch. `fixup`
     is for networks without normalisation (arXiv 1901.09321). `lsuv` needs `rescale` afterwards.
+    `identity` also draws nothing: the first filters of each convolution pass its input on.
     `fixup` also zeroes a linear head, which it finds by running the network on `inputs`.
     """
     draw(network, method)
@@ -57,8 +60,8 @@ def initialize(network: nn.Module, method: Method, inputs: Inputs | None = None)
 @torch.no_grad()
 def draw(network: nn.Module, method: Method) -> None:
     """Do the part of `initialize` that needs no batch."""
-    if method != "zero_residual" and method not in DRAWS:
-        raise ValueError(f"method must be zero_residual or one of {list(DRAWS)}, not {method!r}")
+    if method not in get_args(Method):
+        raise ValueError(f"method must be one of {list(get_args(Method))}, not {method!r}")
     for layer in weighted_layers(network) if method in DRAWS else []:
         if is_transposed_linear(layer):
             values = DRAWS[method](torch.empty(layer.weight.shape[::-1])).T
@@ -68,6 +71,8 @@ def draw(network: nn.Module, method: Method) -> None:
         shards.local(layer.weight).copy_(shards.to_local(values, layer.weight))
         if layer.bias is not None:
             layer.bias.zero_()
+    if method == "identity":
+        _pass_inputs_on(network)
     if method == "zero_residual":
         for branch in _branches(network):
             scaled = [m for m in branch.modules() if isinstance(getattr(m, "weight", 0), Tensor)]
@@ -78,6 +83,18 @@ def draw(network: nn.Module, method: Method) -> None:
             for layer in inner:
                 _scale_of(layer).mul_(len(branches) ** (-1 / (2 * len(inner))))
             _scale_of(last).zero_()
+
+
+def _pass_inputs_on(network: nn.Module) -> None:
+    """Make a filter of each convolution copy each of its input channels (arXiv 2404.00498)."""
+    for layer in network.modules():
+        if not isinstance(layer, CONVOLUTIONS):
+            continue
+        has_centre = all(side % 2 for side in layer.kernel_size)
+        if has_centre and layer.groups == 1 and layer.out_channels >= layer.in_channels:
+            values = shards.whole(layer.weight).clone()
+            nn.init.dirac_(values[: layer.in_channels])
+            shards.local(layer.weight).copy_(shards.to_local(values, layer.weight))
 
 
 @torch.no_grad()

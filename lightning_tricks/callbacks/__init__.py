@@ -11,6 +11,7 @@ from lightning_tricks.callbacks.clipping import GradientClipping
 from lightning_tricks.callbacks.elastic import ElasticAveraging
 from lightning_tricks.callbacks.exact_resume import ExactResume
 from lightning_tricks.callbacks.fine_tuning import FineTuning
+from lightning_tricks.callbacks.hard_samples import HardSamples
 from lightning_tricks.callbacks.initialization import Initialization
 from lightning_tricks.callbacks.monitors.execution_rates import ExecutionRates
 from lightning_tricks.callbacks.monitors.learning_curves import LearningCurves
@@ -34,6 +35,7 @@ __all__ = [
     "FastGeometricEnsemble",
     "FineTuning",
     "GradientClipping",
+    "HardSamples",
     "Initialization",
     "LearningCurves",
     "LinearProbeFineTuning",

@@ -17,7 +17,8 @@ class Initialization(Callback):
     """Initialise the weights before the first step. A resumed run is left alone.
 
     Args:
-        method: `xavier`, `kaiming`, `lecun`, `orthogonal`, `zero_residual`, `fixup` or `lsuv`.
+        method: `xavier`, `kaiming`, `lecun`, `orthogonal`, `zero_residual`, `fixup`, `lsuv` or
+            `identity`.
         network: Name of the submodule to cover; by default all. `lsuv` and `fixup` run it on the
             first batch.
     """

@@ -28,6 +28,7 @@ FLAGS = {
         "--model.weights FILE": "start from these weights",
         "--trainer.max_epochs N": "the length of the run",
         "--trainer.max_steps N": "or that in steps",
+        "--trainer.max_time DD:HH:MM:SS": "a time limit, into which the schedule is fitted",
         "--trainer.default_root_dir PATH": "where the run's folder is made; default: runs",
         "--seed_everything N": "the seed",
         **_DEVICES,

@@ -38,8 +38,20 @@ def random_crop(images: Tensor, min_area: float) -> Tensor:
 
 def random_flip(images: Tensor) -> Tensor:
     """Mirror each image from left to right with probability ½."""
+    return _mirror(images, torch.randint(2, (len(images),), device=images.device))
+
+
+def alternating_flip(images: Tensor, epoch: int) -> Tensor:
+    """Mirror half of the images, and in the next epoch the other half (arXiv 2404.00498).
+
+    The sum of an image's bytes stands for its identity, so no index is needed.
+    """
+    sums = images.sum((1, 2, 3), dtype=torch.int64)
+    return _mirror(images, (sums + epoch) % 2)
+
+
+def _mirror(images: Tensor, mirrored: Tensor) -> Tensor:
     count = len(images)
-    mirrored = torch.randint(2, (count,), device=images.device)
     choices = torch.cat([images, images.flip(-1)])
     return choices.index_select(0, torch.arange(count, device=images.device) + count * mirrored)
 

@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 
 from lightning_tricks.data.batch_augmentation import (
     Padding,
+    alternating_flip,
     random_crop,
     random_flip,
     random_shift,
@@ -123,20 +124,26 @@ class ImageBatches(Dataset[Batch]):
 
 @dataclass(frozen=True)
 class FinishBatch:
-    """Augments and normalises a batch of bytes, on the device where it is."""
+    """Augments and normalises a batch of bytes, on the device where it is.
+
+    With `epoch`, which tells the current one, flips alternate. Else they are random.
+    """
 
     format: ImageFormat
     shift: float = 0.0
     padding: Padding = "constant"
     flip: bool = False
     crop: float = 1.0
+    epoch: Callable[[], int] | None = None
     _statistics: dict[Any, tuple[Tensor, Tensor]] = field(default_factory=dict, init=False)
 
     def __call__(self, batch: Batch) -> Batch:
         images, labels = batch
+        if self.flip and self.epoch:
+            images = alternating_flip(images, self.epoch())
         if pixels := round(self.shift * min(images.shape[-2:])):
             images = random_shift(images, pixels, self.padding)
-        if self.flip:
+        if self.flip and not self.epoch:
             images = random_flip(images)
         mean, scale = self._mean_and_scale(images)
         images = images.to(torch.float32, memory_format=torch.contiguous_format)
@@ -155,5 +162,5 @@ class FinishBatch:
         return self._statistics[key]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A worker must not be sent tensors of the device.
+        # A worker must not be sent tensors of the device, or the Trainer behind `epoch`.
         return type(self), (self.format, self.shift, self.padding, self.flip, self.crop)

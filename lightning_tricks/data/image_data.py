@@ -83,7 +83,8 @@ class ImageData(SplitData):
         std: Standard deviation of each channel, likewise.
         shift: Largest random shift of a training image, as a share of its side.
         padding: Fill the gap that a shift leaves with black, or with a reflection.
-        flip: Mirror half of the training images.
+        flip: Mirror half of the training images. With `alternate`, each is mirrored in every
+            second epoch, which shows a short run more different views than chance does.
         train_transforms: Applied to each training image, a uint8 tensor, before shift and flip.
         eval_transforms: Applied to each other image.
         memory_limit_gb: A split that is larger than this as uint8 is streamed from disk.
@@ -128,7 +129,7 @@ class ImageData(SplitData):
         std: Sequence[float] | None = None,
         shift: float = 0.0,
         padding: Padding = "constant",
-        flip: bool = False,
+        flip: bool | Literal["alternate"] = False,
         train_transforms: list[v2.Transform] | None = None,
         eval_transforms: list[v2.Transform] | None = None,
         memory_limit_gb: float = 2.0,
@@ -175,6 +176,8 @@ class ImageData(SplitData):
         self.fold, self.train_fraction, self.subset_seed = fold, train_fraction, subset_seed
         if not 0 <= shift <= 0.5:
             raise ValueError(f"shift is a share of the side, from 0 to 0.5, not {shift}")
+        if flip not in (True, False, "alternate"):
+            raise ValueError(f"flip must be true, false or 'alternate', not {flip!r}")
         if crop != "auto" and not 0 < crop <= 1:
             raise ValueError(f"crop is a share of the area, above 0 and up to 1, not {crop}")
         self.crop = crop
@@ -441,8 +444,14 @@ class ImageData(SplitData):
         finish = FinishBatch(self.format)
         if train:
             crop = crop_for(len(dataset)) if self.crop == "auto" else self.crop
-            finish = FinishBatch(self.format, self.shift, self.padding, self.flip, crop)
+            epoch = self._epoch if self.flip == "alternate" and self.trainer else None
+            finish = FinishBatch(
+                self.format, self.shift, self.padding, bool(self.flip), crop, epoch
+            )
         return self._batched(dataset, train, workers, on_device=finish)
+
+    def _epoch(self) -> int:
+        return self.trainer.current_epoch if self.trainer else 0
 
     def unaugmented_batches(self, limit: int) -> Iterator[Batch]:
         """Yield the same sample of training images at each call, as evaluation would show them."""

@@ -28,6 +28,7 @@ from lightning_tricks.layers.factored_conv import CPConv2d, FlattenedConv2d
 from lightning_tricks.layers.gains import Gain, activation_gain
 from lightning_tricks.layers.gating import Gate, GatedBlock
 from lightning_tricks.layers.hashed_linear import HashedLinear
+from lightning_tricks.layers.patch_whitening import PatchWhitening
 from lightning_tricks.layers.preprocessing import MeanImage, Whitening
 from lightning_tricks.layers.spectral_norm import SpectralConv2d, SpectralEmbedding, SpectralLinear
 from lightning_tricks.layers.squeeze_excite import SqueezeExcite
@@ -55,6 +56,7 @@ __all__ = [
     "MaxoutConv2d",
     "MeanImage",
     "NFBlock",
+    "PatchWhitening",
     "ResidualBlock",
     "ScalarAffine",
     "SelfAttention",

@@ -1,10 +1,13 @@
 """The shapes of residual branches, apart from how they are normalised."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import nn
 
 from lightning_tricks.layers.parts import Conv
+from lightning_tricks.layers.pooling import FlooredPool
+
+Downsample = Literal["stride", "average", "max"]
 
 
 class ConvShape(NamedTuple):
@@ -47,6 +50,22 @@ def projection(branch: list[ConvShape]) -> ConvShape | None:
     if stride == 1 and in_channels == out_channels:
         return None
     return ConvShape(in_channels, out_channels, 1, stride)
+
+
+def in_branch(shape: ConvShape, downsample: Downsample) -> tuple[ConvShape, list[nn.Module]]:
+    """Return a branch's convolution, and any pooling after it that takes over its stride."""
+    if downsample != "max" or shape.stride == 1:
+        return shape, []
+    return shape._replace(stride=1), [FlooredPool(shape.stride, takes_max=True)]
+
+
+def in_shortcut(shape: ConvShape, downsample: Downsample) -> tuple[list[nn.Module], ConvShape]:
+    """Return any pooling that takes over a shortcut's stride, and the convolution after it."""
+    if downsample == "stride" or shape.stride == 1:
+        return [], shape
+    if downsample == "max":
+        return [FlooredPool(shape.stride, takes_max=False)], shape._replace(stride=1)
+    return [nn.AvgPool2d(shape.stride, ceil_mode=True)], shape._replace(stride=1)
 
 
 def rounded_width(channels: float, multiple: int | None) -> int:

@@ -13,24 +13,31 @@ from lightning_tricks.layers import (
     StandardizedConv2d,
     activation_gain,
 )
-from lightning_tricks.layers.branches import ConvShape, bottleneck_branch, projection, rounded_width
+from lightning_tricks.layers.branches import (
+    ConvShape,
+    Downsample,
+    bottleneck_branch,
+    in_branch,
+    in_shortcut,
+    projection,
+    rounded_width,
+)
 from lightning_tricks.layers.gains import with_input_gain
 from lightning_tricks.layers.joint_standardization import standardized_jointly
 from lightning_tricks.layers.parts import Activation, Conv, Resample
 from lightning_tricks.networks.skeleton import (
     BlockPlan,
     Branch,
+    HeadPool,
     ResidualNetwork,
     Stem,
     lookup,
     plan_blocks,
     plan_resnet,
+    stem_layers,
     stem_pool,
-    stem_shape,
 )
 from lightning_tricks.networks.timm_weights import load_normalizer_free, pretrained_weights
-
-Downsample = Literal["stride", "average"]
 
 
 def nf_blocks(
@@ -59,17 +66,18 @@ def nf_blocks(
         for index, shape in enumerate(plan.convs):
             if index > 0:
                 branch.append(activation())
-            branch.append(with_input_gain(shape.build(conv), gamma if index else entry_gain))
+            learned, pooling = in_branch(shape, downsample)
+            branch.append(with_input_gain(learned.build(conv), gamma if index else entry_gain))
+            branch += pooling
             if se_ratio > 0 and shape is plan.convs[se_after]:
                 branch.append(SqueezeExcite(shape.out_channels, se_ratio, multiple))
 
         shortcut: nn.Module | None = None
         if skip := projection(plan.convs):
-            if downsample == "average" and skip.stride > 1:
-                pointwise = with_input_gain(skip._replace(stride=1).build(conv), entry_gain)
-                shortcut = nn.Sequential(nn.AvgPool2d(skip.stride, ceil_mode=True), pointwise)
-            else:
-                shortcut = with_input_gain(skip.build(conv), entry_gain)
+            pooling, learned = in_shortcut(skip, downsample)
+            shortcut = with_input_gain(learned.build(conv), entry_gain)
+            if pooling:
+                shortcut = nn.Sequential(*pooling, shortcut)
 
         built = block(
             nn.Sequential(*branch),
@@ -115,9 +123,11 @@ class NFResNet(NormalizerFreeNetwork):
         strides: Stride of each stage.
         branch: Three convolutions in each block, or two.
         stem: `imagenet` shrinks the image four times, `patch` twice and `small` not at all.
+            `whitened` halves it after a `PatchWhitening`, which speeds up short runs.
         stem_width: Output channels of the stem.
-        downsample: How a shortcut shrinks the image. Averaging keeps more of it, but lowers the
-            variance below what β assumes.
+        downsample: How a block shrinks the image. `average` pools in the shortcut, which keeps
+            more of it, but lowers the variance below what β assumes. `max` also replaces the
+            branch's stride by max pooling, which costs more and learns in fewer steps.
         alpha: Scale of the residual branches.
         skip_init: Initial value of each branch's learned scalar.
         se_ratio: Hidden width of squeeze-excite as a share of the channels; 0 leaves it out.
@@ -129,6 +139,8 @@ class NFResNet(NormalizerFreeNetwork):
         pool: Makes the pooling that ends the stem, in place of the stem's own.
         pretrained: Start from timm's `nf_resnet50.ra2_in1k`, or from a file with such a state dict.
             timm's variant has `downsample="average"`.
+        head_pool: How the last map becomes a vector.
+        head_gain: A constant factor on the head's input. Below 1, it slows the head alone.
     """
 
     def __init__(
@@ -152,12 +164,20 @@ class NFResNet(NormalizerFreeNetwork):
         block: type[NFBlock] | None = None,
         pool: Resample | None = None,
         pretrained: str | None = None,
+        head_pool: HeadPool = "mean",
+        head_gain: float = 1.0,
     ) -> None:
-        if pretrained and (pool or (strides and list(strides) != [1, 2, 2, 2])):
-            raise ValueError("timm's weights are for the default strides and pooling.")
+        has_own_pooling = pool or head_pool != "mean" or downsample == "max"
+        has_own_strides = strides and list(strides) != [1, 2, 2, 2]
+        if pretrained and (has_own_pooling or has_own_strides or head_gain != 1):
+            raise ValueError(
+                "timm's weights are for the default strides and pooling, and head_gain."
+            )
         plans = plan_resnet(stem_width, depth, widths, strides, branch, stochastic_depth)
+        fixed, first = stem_layers(stem, in_channels, stem_width, activation)
+        first_gain = activation_gain(activation) if fixed else 1.0
         super().__init__(
-            stem=[stem_shape(stem, in_channels, stem_width).build(conv), *stem_pool(stem, pool)],
+            stem=[*fixed, with_input_gain(first.build(conv), first_gain), *stem_pool(stem, pool)],
             blocks=nf_blocks(
                 plans,
                 conv,
@@ -169,10 +189,11 @@ class NFResNet(NormalizerFreeNetwork):
                 downsample=downsample,
                 block=block or NFBlock,
             ),
-            neck=[activation(), Gain(activation_gain(activation))],
+            neck=[activation(), Gain(head_gain * activation_gain(activation))],
             features=plans[-1].convs[-1].out_channels,
             num_classes=num_classes,
             dropout=dropout,
+            head_pool=head_pool,
         )
         self._start_from(pretrained, nn.ReLU)
 

@@ -5,19 +5,26 @@ from typing import Literal
 
 from torch import nn
 
-from lightning_tricks.layers import ResidualBlock
-from lightning_tricks.layers.branches import ConvShape, projection
+from lightning_tricks.layers import Gain, ResidualBlock
+from lightning_tricks.layers.branches import (
+    ConvShape,
+    Downsample,
+    in_branch,
+    in_shortcut,
+    projection,
+)
 from lightning_tricks.layers.parts import Activation, Conv, Norm
 from lightning_tricks.layers.standardized_conv import init_fan_in
 from lightning_tricks.networks.skeleton import (
     BlockPlan,
     Branch,
+    HeadPool,
     ResidualNetwork,
     Stem,
     lookup,
     plan_resnet,
+    stem_layers,
     stem_pool,
-    stem_shape,
 )
 
 Ordering = Literal["bn_relu_conv", "relu_bn_conv", "conv_bn_relu"]
@@ -26,8 +33,13 @@ Ordering = Literal["bn_relu_conv", "relu_bn_conv", "conv_bn_relu"]
 class PreActivation:
     """Builds layers in the order BN-ReLU-conv (He et al., arXiv 1603.05027)."""
 
-    def __init__(self, conv: Conv, norm: Norm, activation: Activation) -> None:
-        self.make_conv, self.norm, self.activation = conv, norm, activation
+    def __init__(
+        self, conv: Conv, norm: Norm, activation: Activation, downsample: Downsample = "stride"
+    ) -> None:
+        self.make_conv = conv
+        self.norm = norm
+        self.activation = activation
+        self.downsample = downsample
 
     def conv(self, shape: ConvShape) -> nn.Module:
         layer = shape.build(self.make_conv, bias=False)
@@ -42,10 +54,17 @@ class PreActivation:
         return [self.norm(channels), self.activation()]
 
     def branch(self, plan: BlockPlan) -> nn.Sequential:
-        layers = [self.conv(plan.convs[0])]
-        for shape in plan.convs[1:]:
-            layers += [*self.between(shape.in_channels), self.conv(shape)]
+        layers: list[nn.Module] = []
+        for shape in plan.convs:
+            if layers:
+                layers += self.between(shape.in_channels)
+            learned, pooling = in_branch(shape, self.downsample)
+            layers += [self.conv(learned), *pooling]
         return nn.Sequential(*layers)
+
+    def shortcut(self, shape: ConvShape) -> nn.Module:
+        pooling, learned = in_shortcut(shape, self.downsample)
+        return nn.Sequential(*pooling, self.conv(learned)) if pooling else self.conv(learned)
 
     def stem(self, shape: ConvShape) -> list[nn.Module]:
         return [self.conv(shape)]
@@ -53,7 +72,7 @@ class PreActivation:
     def block(self, plan: BlockPlan) -> ResidualBlock:
         skip = projection(plan.convs)
         pre = nn.Sequential(*self.between(plan.convs[0].in_channels))
-        shortcut = self.conv(skip) if skip else None
+        shortcut = self.shortcut(skip) if skip else None
         return ResidualBlock(self.branch(plan), shortcut, pre=pre, drop_rate=plan.drop_rate)
 
     def neck(self, channels: int) -> list[nn.Module]:
@@ -78,7 +97,9 @@ class PostActivation(PreActivation):
     def block(self, plan: BlockPlan) -> ResidualBlock:
         skip = projection(plan.convs)
         branch = self.branch(plan).append(self.norm(plan.convs[-1].out_channels))
-        shortcut = nn.Sequential(self.conv(skip), self.norm(skip.out_channels)) if skip else None
+        shortcut = (
+            nn.Sequential(self.shortcut(skip), self.norm(skip.out_channels)) if skip else None
+        )
         return ResidualBlock(branch, shortcut, post=self.activation(), drop_rate=plan.drop_rate)
 
     def neck(self, channels: int) -> list[nn.Module]:
@@ -103,6 +124,7 @@ class ResNet(ResidualNetwork):
         strides: Stride of each stage.
         branch: Three convolutions in each block, or two.
         stem: `imagenet` shrinks the image four times, `patch` twice and `small` not at all.
+            `whitened` halves it after a `PatchWhitening`, which speeds up short runs.
         stem_width: Output channels of the stem.
         ordering: One of the two pre-activation orders, or the original `conv_bn_relu`.
         stochastic_depth: Rate that the dropping of branches approaches in the last block.
@@ -110,6 +132,9 @@ class ResNet(ResidualNetwork):
         activation: Makes an activation.
         conv: Makes a convolution from the arguments of `nn.Conv2d`.
         norm: Makes a normalisation layer from a number of channels; by default BatchNorm.
+        downsample: How a block shrinks the image, as in `NFResNet`.
+        head_pool: How the last map becomes a vector.
+        head_gain: A constant factor on the head's input. Below 1, it slows the head alone.
     """
 
     def __init__(
@@ -128,16 +153,25 @@ class ResNet(ResidualNetwork):
         activation: Activation = nn.ReLU,
         conv: Conv = nn.Conv2d,
         norm: Norm | None = None,
+        downsample: Downsample = "stride",
+        head_pool: HeadPool = "mean",
+        head_gain: float = 1.0,
     ) -> None:
         # As a default in the signature, LightningCLI would hand BatchNorm's settings to any norm.
-        build = lookup("ordering", ordering, ORDERINGS)(conv, norm or nn.BatchNorm2d, activation)
+        norm = norm or nn.BatchNorm2d
+        build = lookup("ordering", ordering, ORDERINGS)(conv, norm, activation, downsample)
+        fixed, first = stem_layers(stem, in_channels, stem_width, activation)
         plans = plan_resnet(stem_width, depth, widths, strides, branch, stochastic_depth)
         features = plans[-1].convs[-1].out_channels
+        neck = build.neck(features)
+        if head_gain != 1:
+            neck.append(Gain(head_gain))
         super().__init__(
-            stem=build.stem(stem_shape(stem, in_channels, stem_width)) + stem_pool(stem),
+            stem=fixed + build.stem(first) + stem_pool(stem),
             blocks=map(build.block, plans),
-            neck=build.neck(features),
+            neck=neck,
             features=features,
             num_classes=num_classes,
             dropout=dropout,
+            head_pool=head_pool,
         )

@@ -7,12 +7,15 @@ from typing import Literal, NamedTuple
 from torch import Tensor, nn
 
 from lightning_tricks.layers.branches import ConvShape, basic_branch, bottleneck_branch
-from lightning_tricks.layers.parts import Resample
+from lightning_tricks.layers.parts import Activation, Resample
+from lightning_tricks.layers.patch_whitening import PatchWhitening
 from lightning_tricks.layers.recorded import RecordedModule
 
-Stem = Literal["imagenet", "small", "patch"]
+Stem = Literal["imagenet", "small", "patch", "whitened"]
 Branch = Literal["bottleneck", "basic"]
+HeadPool = Literal["mean", "max"]
 
+HEAD_POOLS = {"mean": nn.AdaptiveAvgPool2d, "max": nn.AdaptiveMaxPool2d}
 STAGE_DEPTHS = {
     50: (3, 4, 6, 3),
     101: (3, 4, 23, 3),
@@ -93,6 +96,16 @@ def stem_shape(stem: Stem, in_channels: int, width: int) -> ConvShape:
     return ConvShape(in_channels, width, *lookup("stem", stem, STEMS))
 
 
+def stem_layers(
+    stem: Stem, in_channels: int, width: int, activation: Activation
+) -> tuple[list[nn.Module], ConvShape]:
+    """Return what comes before the first learned convolution, and that convolution."""
+    if stem != "whitened":
+        return [], stem_shape(stem, in_channels, width)
+    whitening = PatchWhitening(in_channels)
+    return [whitening, activation()], ConvShape(whitening.out_channels, width, 2, 2)
+
+
 def stem_pool(stem: Stem, pool: Resample | None = None) -> list[nn.Module]:
     """Return the pooling that ends the stem, if it has any."""
     if pool is not None:
@@ -112,6 +125,7 @@ class ResidualNetwork(RecordedModule):
         num_classes: int,
         dropout: float,
         head_std: float = 0.01,
+        head_pool: HeadPool = "mean",
     ) -> None:
         super().__init__()
         if num_classes < 1:
@@ -124,7 +138,7 @@ class ResidualNetwork(RecordedModule):
         nn.init.zeros_(classifier.bias)
         self.head = nn.Sequential(
             OrderedDict(
-                pool=nn.AdaptiveAvgPool2d(1),
+                pool=lookup("head_pool", head_pool, HEAD_POOLS)(1),
                 flatten=nn.Flatten(),
                 dropout=nn.Dropout(dropout),
                 classifier=classifier,

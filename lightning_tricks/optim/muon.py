@@ -25,6 +25,9 @@ class ConvMuon(Muon):
         momentum: Nesterov momentum.
         adamw_lr_factor: AdamW's learning rate as a multiple of `lr`.
         ns_steps: Newton-Schulz steps of the orthogonalisation.
+        filter_norm: Before each step, scale each layer's filters to this root-mean-square norm,
+            in place of decaying them. Then `lr` alone sets how fast they turn. Try 1, and only
+            where BatchNorm or weight standardisation makes their scale irrelevant.
     """
 
     def __init__(
@@ -35,7 +38,10 @@ class ConvMuon(Muon):
         momentum: float = 0.85,
         adamw_lr_factor: float = 0.04,
         ns_steps: int = 3,
+        filter_norm: float | None = None,
     ) -> None:
+        if filter_norm is not None and filter_norm <= 0:
+            raise ValueError(f"filter_norm must be positive, not {filter_norm}")
         given = list(params)
         groups = given if given and isinstance(given[0], dict) else [{"params": given}]
         groups = [group | {"params": list(group["params"])} for group in groups]
@@ -54,6 +60,9 @@ class ConvMuon(Muon):
             adjust_lr_fn="original",
             fallback_lr_scale=adamw_lr_factor,
         )
+        self.defaults["filter_norm"] = filter_norm
+        for group in self.param_groups:
+            group.setdefault("filter_norm", filter_norm)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -81,7 +90,11 @@ class ConvMuon(Muon):
             momentum = state["momentum_buffer"].lerp_(weight.grad, 1 - group["momentum"])
             update = weight.grad.lerp(momentum, group["momentum"]).flatten(1)
             scale = max(1, update.shape[0] / update.shape[1]) ** 0.5
-            weight.mul_(1 - group["lr"] * group["weight_decay"])
+            # The groups of an older checkpoint lack this key.
+            if norm := group.get("filter_norm"):
+                weight.mul_(norm * len(weight) ** 0.5 / weight.norm().clamp_min(1e-12))
+            else:
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
             weight.add_(
                 _orthogonal(update, group).reshape(weight.shape), alpha=-group["lr"] * scale
             )

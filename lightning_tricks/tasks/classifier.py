@@ -1,7 +1,7 @@
 """Image classification with any network."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -25,7 +25,7 @@ from lightning_tricks.data import batch_augmentation
 from lightning_tricks.data.batches import Batch
 from lightning_tricks.deploy.exported import Exported
 from lightning_tricks.deploy.fine_tuning import start_classifier_from
-from lightning_tricks.layers import MeanImage
+from lightning_tricks.layers import MeanImage, PatchWhitening
 from lightning_tricks.optim.groups import decay_groups
 from lightning_tricks.reporting import publish_figure
 from lightning_tricks.reporting.page import Section
@@ -122,6 +122,8 @@ class Classifier(CalibratedTask):
     #: Whether an image may have any number of labels.
     multi_label = False
     default_calibration = FOR_ONE_LABEL
+    #: Each image's loss in the last training step, for `HardSamples`.
+    sample_losses: Tensor | None = None
 
     def __init__(
         self,
@@ -204,15 +206,21 @@ class Classifier(CalibratedTask):
     def configure_optimizers(self) -> OptimizerLRScheduler:
         return self.scheduled(self.build_optimizer(), self.make_scheduler, self.scheduler_interval)
 
-    def _fit_preprocessing(self, preprocess: MeanImage) -> None:
+    def _fit_to_images(
+        self, layer: MeanImage | PatchWhitening, before: Callable[[Tensor], Tensor]
+    ) -> None:
         with training_batches(self.trainer, self) as batches:
-            preprocess.fit(first_images((batch[0] for batch in batches), PREPROCESSING_IMAGES))
-        for buffer in preprocess.buffers():
+            layer.fit(before(first_images((batch[0] for batch in batches), PREPROCESSING_IMAGES)))
+        for buffer in layer.buffers():
             buffer.copy_(self.trainer.strategy.broadcast(buffer.cpu()))
 
     def on_train_start(self) -> None:
         if self.preprocess and self.global_step == 0:
-            self._fit_preprocessing(self.preprocess)
+            self._fit_to_images(self.preprocess, before=nn.Identity())
+        for layer in self.network.modules():
+            # The weights after it were trained on its filters, if it has any.
+            if isinstance(layer, PatchWhitening) and not layer.is_fitted:
+                self._fit_to_images(layer, before=self.prepared)
         weights = self.class_weights
         if isinstance(weights, str):
             if weights != "balanced" or not hasattr(self.datamodule, "class_counts"):
@@ -234,12 +242,18 @@ class Classifier(CalibratedTask):
             images, share = self._mixers[int(torch.randint(len(self._mixers), ()))](images)
         logits = self(images).float()
         loss, accuracy = self.score_targets(logits, labels)
+        self.sample_losses = self.loss_of_each(logits.detach(), labels)
         if share < 1:
             other_loss, other_accuracy = self.score_targets(logits, labels.roll(1, 0))
+            others = self.loss_of_each(logits.detach(), labels.roll(1, 0))
+            self.sample_losses = others.lerp(self.sample_losses, share)
             loss, accuracy = other_loss.lerp(loss, share), other_accuracy.lerp(accuracy, share)
         self.log_epoch_means({"train/loss": loss, "train/accuracy": accuracy}, len(labels))
         self.log_step(loss)
         return loss
+
+    def loss_of_each(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(logits, labels, reduction="none")
 
     def loss_weights(self, logits: Tensor) -> Tensor | None:
         weights = self._loss_weights

@@ -111,6 +111,10 @@ class MultiLabelClassifier(Classifier):
         loss = F.binary_cross_entropy_with_logits(logits, smoothed, pos_weight=weights)
         return loss, ((logits > 0) == (targets > 0.5)).all(1).float().mean()
 
+    def loss_of_each(self, logits: Tensor, labels: Tensor) -> Tensor:
+        targets = as_targets(labels, logits)
+        return F.binary_cross_entropy_with_logits(logits, targets, reduction="none").mean(1)
+
     def new_collector(self, length: int | None, dataloader_idx: int) -> MultiLabelScores:
         return MultiLabelScores(length, self.trainer.world_size, self.scored_calibration())
 

@@ -12,8 +12,9 @@ from lightning_tricks import callbacks
 ARGUMENTS = {"threshold": 0.2, "blocks": "0", "start": 1, "cycles": 2, "every_n_steps": 4}
 ARGUMENTS |= {"generator": "painter", "noise_size": 4, "l2": 0.1, "limit": 0.5, "period": 3}
 OWN_TO_A_RUN = {"run", "folder", "token"}
-# The toys are regressions. test_probed_fine_tuning.py holds this one to the same demands.
-NAMES = [name for name in callbacks.__all__ if name != "LinearProbeFineTuning"]
+# These need more of a module than the toys have. Their own tests hold them to the same demands.
+APART = "HardSamples", "LinearProbeFineTuning"
+NAMES = [name for name in callbacks.__all__ if name not in APART]
 
 
 def build(name, leave_out=None):
