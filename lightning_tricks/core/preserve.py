@@ -112,8 +112,8 @@ def _restorer(value: Any, tensors: bool) -> Callable[[], object] | None:
 
 
 @contextmanager
-def shadowed(owner: object, **methods: Callable[..., Any]) -> Iterator[None]:
-    """Put functions in front of an object's methods for the length of a block."""
+def shadowed(owner: object, **methods: Any) -> Iterator[None]:
+    """Put functions or values in front of an object's own for the length of a block."""
     before = {name: vars(owner)[name] for name in methods if name in vars(owner)}
     vars(owner).update(methods)
     try:

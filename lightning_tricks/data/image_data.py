@@ -21,22 +21,18 @@ from lightning_tricks.data.batches import Batch, FinishBatch, ImageBatches, Imag
 from lightning_tricks.data.classification.layout import read_test_folder
 from lightning_tricks.data.classification.objects import read_objects, stand_in
 from lightning_tricks.data.classification.options import FOLDERS, LayoutOptions, Reading
-from lightning_tricks.data.decoding import Held, Size, UnreadableImageError, as_size
+from lightning_tricks.data.decoding import Held, UnreadableImageError, as_size
 from lightning_tricks.data.facts import DataFacts
 from lightning_tricks.data.folders import input_images
+from lightning_tricks.data.format_choice import checked_format, completed, measure
 from lightning_tricks.data.image_format import (
     CLIPPED,
     ImageFormat,
-    channel_statistics,
     clipped_images,
-    levels_of,
-    of_readable,
     read_format,
-    usual_channels,
-    usual_size,
 )
 from lightning_tricks.data.labelled import LabelledImages, Splits
-from lightning_tricks.data.levels import Levels, read_levels
+from lightning_tricks.data.levels import read_levels
 from lightning_tricks.data.limits import check_batch_pixels
 from lightning_tricks.data.listing import Listing
 from lightning_tricks.data.new_images import NewImages, warn_of_clipped
@@ -273,34 +269,11 @@ class ImageData(SplitData):
         if not measured:
             return super()._sign_of_change(run, listed, trained)
         stored = self._restored
-        found = self._measure(trained, stored["channels"], stored["size"])
+        found = measure(trained, self.batch_size, stored["channels"], stored["size"])
         for name in measured:
             if not np.allclose(found[name], stored[name], rtol=0, atol=SAME_STATISTIC):
                 return f"the {name} of its training images is not the stored one"
         return None
-
-    def _measure(
-        self, train: LabelledImages, channels: int, size: Size | None, levels: Levels | None = None
-    ) -> dict[str, list[float]]:
-        check_batch_pixels(min(self.batch_size, len(train)), size)
-        # Images of their original sizes are measured as thumbnails.
-        sample = ImageReader(train.spread(512), channels, size or (64, 64), levels)
-        images = of_readable(sample.__getitem__, range(len(sample)))
-        mean, std = channel_statistics(image / 255 for image in images)
-        return {"mean": mean, "std": std}
-
-    def _completed(self, chosen: dict[str, Any], train: LabelledImages) -> dict[str, Any]:
-        """Read off the training images whatever the caller did not choose."""
-        known: dict[str, Any] = chosen | {"classes": list(train.classes)}
-        known["multi_label"] = train.multi_label or bool(self._options.multi_label)
-        known["channels"] = known.get("channels") or usual_channels(train)
-        known["size"] = known["size"] if "size" in known else usual_size(train)
-        known["levels"] = known.get("levels") or levels_of(train)
-        if train.store and train.store.normalisation:
-            known = dict(zip(("mean", "std"), train.store.normalisation, strict=True)) | known
-        if "mean" in known and "std" in known:
-            return known
-        return self._measure(train, known["channels"], known["size"], known["levels"]) | known
 
     @cached_property
     def format(self) -> ImageFormat:
@@ -310,15 +283,10 @@ class ImageData(SplitData):
             # A dataset object may draw random numbers.
             with preserved_rng(torch.device("cpu")):
                 seed_generators(0)
-                known = self._completed(known, self._split("train"))
-        if {len(known["mean"]), len(known["std"])} - {1, known["channels"]} or 0 in known["std"]:
-            raise ValueError(
-                f"mean and std need a value for each of the {known['channels']} channel(s), and "
-                f"no std may be 0, but they are {known['mean']} and {known['std']}."
-            )
-        for key in "mean", "std":
-            known[key] = list(known[key]) * (known["channels"] // len(known[key]))
-        return ImageFormat(**known)
+                train = self._split("train")
+                known["multi_label"] = train.multi_label or bool(self._options.multi_label)
+                known = completed(known, train, self.batch_size)
+        return checked_format(known)
 
     @property
     def class_names(self) -> list[str]:

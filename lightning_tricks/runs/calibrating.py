@@ -1,15 +1,10 @@
 """Fitting a module's temperature or threshold after its run."""
 
-from contextlib import ExitStack
 from typing import Any
 
 from lightning_tricks.analysis.calibration import MIN_SAMPLES
-from lightning_tricks.callbacks.rehearsal import (
-    quiet_lightning,
-    quiet_trainer,
-    without_own_callbacks,
-)
-from lightning_tricks.reporting.publish import publishing_nothing
+from lightning_tricks.core.preserve import shadowed
+from lightning_tricks.runs.quiet_validation import validate_quietly
 from lightning_tricks.runs.run import Run
 
 
@@ -21,14 +16,8 @@ def calibrate(model: Any, run: Run) -> None:
         raise ValueError(
             f"--calibrate needs validation data, and {run.checkpoint.path} names none."
         )
-    with ExitStack() as undo:
-        vars(model)["calibrates_in_validate"] = True
-        undo.callback(vars(model).pop, "calibrates_in_validate")
-        undo.enter_context(quiet_lightning())
-        undo.enter_context(publishing_nothing())
-        undo.enter_context(without_own_callbacks(model))
-        undo.enter_context(run.preparation.held())
-        quiet_trainer(model, run.precision).validate(model, datamodule=run.data, verbose=False)
+    with shadowed(model, calibrates_in_validate=True), run.preparation.held():
+        validate_quietly(model, run.data, run.precision)
     if model.fitted_calibration() is None:
         raise ValueError(
             f"--calibrate needs {MIN_SAMPLES} validation images, labels or boxes, and for a "

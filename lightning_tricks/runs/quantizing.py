@@ -1,22 +1,16 @@
 """Making a run's graph int8, and measuring what that costs."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
 from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
-from lightning_tricks.callbacks.rehearsal import (
-    quiet_lightning,
-    quiet_trainer,
-    without_own_callbacks,
-)
 from lightning_tricks.core.preserve import shadowed
 from lightning_tricks.deploy.engines.onnx_runtime import ONNXRuntime
 from lightning_tricks.deploy.exported import Exported
 from lightning_tricks.deploy.int8 import quantized, refuse_gates
-from lightning_tricks.reporting.publish import publishing_nothing
+from lightning_tricks.runs.quiet_validation import validate_quietly
 
 CALIBRATION_IMAGES = 128
 
@@ -56,9 +50,4 @@ def _calibration(data: Any) -> Iterator[list[Tensor]]:
 
 
 def _score(model: Any, data: Any) -> float:
-    with ExitStack() as undo:
-        undo.enter_context(quiet_lightning())
-        undo.enter_context(publishing_nothing())
-        undo.enter_context(without_own_callbacks(model))
-        trainer = quiet_trainer(model, "32-true")
-        return trainer.validate(model, datamodule=data, verbose=False)[0][model.monitor]
+    return validate_quietly(model, data, "32-true")[model.monitor]

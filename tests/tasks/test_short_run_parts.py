@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from lightning_tricks.analysis import initialize
+from lightning_tricks.callbacks import EMA
 from lightning_tricks.data import ImageData
 from lightning_tricks.deploy import freeze
 from lightning_tricks.layers import PatchWhitening
@@ -51,6 +52,16 @@ def test_a_classifier_fits_the_whitening_once():
     filters = whitening.filters.clone()
     make_trainer(max_steps=1).fit(Classifier(network), ImageData(std=[0.1]))
     assert whitening.filters.equal(filters)
+
+
+@pytest.mark.parametrize("buffers", ["average", "recompute"])
+def test_an_average_from_the_first_step_has_the_fitted_whitening(buffers):
+    network = NFResNet(in_channels=1, **QUICK)
+    average = EMA(0.9, warmup=False, buffers=buffers)
+    make_trainer(max_steps=2, callbacks=average).fit(Classifier(network), ImageData())
+    images, _ = next(ImageData(batch_size=2000).unaugmented_batches(2000))
+    white = covariance(network.stem[0], images)
+    torch.testing.assert_close(white, torch.eye(4), atol=0.02, rtol=0)
 
 
 @pytest.mark.parametrize("kind", [partial(NFResNet, skip_init=1), ResNet])
