@@ -143,6 +143,9 @@ class Launch:
                 callbacks += checkpoint_callbacks(self.model, callbacks)
         options.update(callbacks=callbacks, logger=options["logger"] or False)
         trainer = Trainer(**options)
+        # Lightning puts the timer of `max_time` last. The others must see that it ends the run.
+        attached = trainer.callbacks  # type: ignore[attr-defined]
+        attached.sort(key=lambda callback: not has_class(callback, "Timer"))
         is_plain = isinstance(trainer.strategy, SingleDeviceStrategy | DDPStrategy)
         if is_plain and type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             trainer.strategy.checkpoint_io = RunCheckpointIO()

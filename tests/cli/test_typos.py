@@ -20,7 +20,10 @@ EMA = "--trainer.callbacks+=lightning_tricks.callbacks.EMA"
         ("--model.network NFResnet", "Did you mean lightning_tricks.networks.NFResNet?"),
         ("--trainer.callbacks+=EMAA", "Did you mean lightning_tricks.callbacks.EMA?"),
         ("--data.batch_size x", "--data.batch_size takes int, not x."),
-        ("--model.network.stem tiny", "takes Literal['imagenet', 'small', 'patch', 'whitened'], not tiny."),
+        (
+            "--model.network.stem tiny",
+            "takes Literal['imagenet', 'small', 'patch', 'whitened'], not tiny.",
+        ),
         (f"{EMA} --trainer.callbacks.qq 1", "serve, buffers, bn_batches."),
         ("-c typo.yaml", "Did you mean --model.mixup?"),
     ],

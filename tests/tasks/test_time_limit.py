@@ -1,4 +1,5 @@
 import itertools
+import json
 import math
 from functools import partial
 
@@ -8,10 +9,12 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from lightning_tricks import load
 from lightning_tricks.callbacks import FastGeometricEnsemble, ScaledRate, SnapshotEnsemble
 from lightning_tricks.optim import WarmupDecay
 from lightning_tricks.tasks import Classifier
 from tests.helpers import make_trainer
+from tests.inference.conftest import TINY, fit
 
 LINEAR = partial(WarmupDecay, warmup=0.1, decay="linear")
 LIMITS = [{"max_epochs": -1}, {"max_epochs": 1000}, {"max_steps": 100}]
@@ -89,3 +92,10 @@ def test_uneven_steps_neither_lose_nor_repeat_a_snapshot(seed):
     ensemble = SnapshotEnsemble(4)
     rates_of(Watch(60, iter(seconds)), ensemble, max_epochs=-1)
     assert len(ensemble.members) == 4
+
+
+def test_the_step_at_which_time_ends_a_command_is_validated():
+    limits = "--trainer.max_time 00:00:00:01 --trainer.max_epochs -1"
+    folder = fit(f"{TINY} {limits} --trainer.check_val_every_n_epoch 1000")
+    assert "val/accuracy" in json.loads((folder / "summary.json").read_bytes())
+    assert load(folder).temperature != 1
