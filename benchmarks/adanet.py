@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from benchmarks.timing import DEVICE, interleave, report, tune_process
 from lightning_tricks.analysis import calibrate_gates
+from lightning_tricks.deploy.engines.onnx_runtime import ONNXRuntime
+from lightning_tricks.deploy.onnx_files import checked_graph
 from lightning_tricks.layers import GatedBlock
 from lightning_tricks.layers.gating import recorded_decisions
 from lightning_tricks.networks import AdaNet
@@ -28,7 +30,9 @@ def masking(network: AdaNet) -> AdaNet:
     return network
 
 
-def passes(network: nn.Module, batches: Sequence[Tensor], mixed: bool) -> Callable[[], None]:
+def passes(
+    network: Callable[[Tensor], object], batches: Sequence[Tensor], mixed: bool
+) -> Callable[[], None]:
     @torch.no_grad()
     def run() -> None:
         with torch.autocast(DEVICE.type, torch.bfloat16, enabled=mixed):
@@ -61,3 +65,15 @@ def main() -> None:
         runs = {name: passes(net, images[:16].split(size), mixed) for name, net in rivals.items()}
         title = f"AdaNet-50, 16 images in batches of {size}, {'bf16' if mixed else 'fp32'}"
         report(title, interleave(runs, 7))
+    if DEVICE.type == "cpu" and ONNXRuntime.is_installed():
+        exported(rivals, images[:16])
+
+
+def exported(rivals: dict[str, nn.Module], images: Tensor) -> None:
+    engines = {
+        name: ONNXRuntime(checked_graph(network, {"images": images[:3]}).SerializeToString())
+        for name, network in rivals.items()
+    }
+    for size in 16, 1:
+        runs = {name: passes(run, images.split(size), False) for name, run in engines.items()}
+        report(f"AdaNet-50 in ONNX Runtime, 16 images in batches of {size}", interleave(runs, 5))

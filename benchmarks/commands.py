@@ -91,6 +91,10 @@ def at_size(count: int) -> dict[str, str]:
             ),
             "predict, all": command(f"predict --ckpt_path {CHECKPOINT} --input photos"),
             "export to ONNX": command(f"export --ckpt_path {CHECKPOINT} --output a.onnx"),
+            "predict from it, one image": command(
+                f"predict --ckpt_path a.onnx --input photos/0/{0:012d}.jpg"
+            ),
+            "predict from it, all": command("predict --ckpt_path a.onnx --input photos"),
             "index COCO JSON, 2.36 times as many images": measure("-c", INDEX),
         }
         os.chdir(Path(scratch).parent)
