@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from lightning_tricks.callbacks.base import Stateful, refuse_flat_weights
-from lightning_tricks.callbacks.progress import Start, check_start, is_past, run_position
+from lightning_tricks.callbacks.progress import Start, check_start, is_past, run_position, timers
 from lightning_tricks.callbacks.rates import RateCallback
 from lightning_tricks.core import shards
 from lightning_tricks.core.finite import first_non_finite
@@ -122,7 +122,8 @@ class MemberCollector(RateCallback, Stateful):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
-        if self._is_starting:
+        # Under a time limit the points move, and one may be passed between two batches.
+        if self._is_starting or not timers(trainer):
             self._is_starting = False
             self._passed = self._points_passed(trainer, batch_idx)[0]
 
@@ -134,7 +135,6 @@ class MemberCollector(RateCallback, Stateful):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        # Under a time limit the points move, and one may be passed between two batches.
         passed, step = self._points_passed(trainer, batch_idx + 1)
         if passed > self._passed:
             self._passed = passed
